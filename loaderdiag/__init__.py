@@ -1,0 +1,35 @@
+"""See where a PyTorch epoch went, and feed the GPU faster.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from loaderdiag.feed.prefetcher import Prefetcher
+    from loaderdiag.record.sections import section
+    from loaderdiag.record.wrapper import wrap
+    from loaderdiag.report import Report
+
+__version__ = "0.1.0.dev0"
+__all__ = ["Prefetcher", "Report", "section", "wrap"]
+
+# Imported on first use, so that `import loaderdiag` does not import torch.
+_HOMES = {
+    "Prefetcher": "feed.prefetcher",
+    "Report": "report",
+    "section": "record.sections",
+    "wrap": "record.wrapper",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'loaderdiag' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"loaderdiag.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,170 @@
+"""Charging every nanosecond of an epoch to exactly one cause.
+
+The books are kept on the device's timeline, because that is where time is lost: a wait on the host
+costs nothing while the GPU still has work queued.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loaderdiag.trace.model import UNKNOWN, Epoch, Trace
+from loaderdiag.trace.tables import Table
+
+Ns = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+# One of the first steps is a warm-up if it is this much slower than the later steps' 90th centile.
+_MAY_WARM_UP = 5
+_OUTLIER_FACTOR = 1.5
+_OUTLIER_MARGIN_NS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Books:
+    """One entry for each step, in order of epoch and then of time."""
+
+    trace: Trace
+    steps: Table
+    # For each of `steps`, its row in the trace.
+    rows: Ns
+    # With every instant at or after the one before it.
+    epochs: list[Epoch]
+    # The steps of epoch i are bounds[i]:bounds[i + 1].
+    bounds: Ns
+    ask: Ns
+    give: Ns
+    done: Ns
+    # Disjoint, and together they fill the step from ask to done:
+    startup: Ns
+    stall: Ns
+    copy: Ns
+    compute: Ns
+    warmup: Ns
+    nested: Ns
+    # Raw, hidden behind other work or not:
+    host_wait: Ns
+    transfer: Ns
+    transfer_exposed: Ns
+    transfer_bytes: Ns
+    is_first: Mask
+    is_warmup: Mask
+    is_steady: Mask
+    copy_seen: bool
+    copy_estimated: bool
+
+
+def keep_books(trace: Trace) -> Books:
+    rows = np.lexsort((trace.steps["give_ns"], trace.steps["epoch"]))
+    steps = trace.steps[rows]
+    bounds = np.searchsorted(steps["epoch"], np.arange(len(trace.epochs) + 1))
+    epochs, (ask, give, done) = _in_order(trace.epochs, steps, bounds)
+    is_first = np.diff(steps["epoch"], prepend=-1) != 0
+
+    gap = give - ask
+    fetched = steps["give_ns"] - steps["staging_ns"]
+    idle_for_data = np.clip(fetched - ask, 0, gap) if trace.setup.moves_batches else gap
+    if trace.setup.timing == "events" and not trace.setup.moves_batches:
+        # Two events are microseconds apart even on a busy GPU. That is no stall.
+        idle_for_data = np.where(fetched > ask, gap, 0)
+    startup = np.where(is_first, gap, np.minimum(steps["shutdown_ns"], idle_for_data))
+    stall = np.where(is_first, 0, idle_for_data - startup)
+    rest_of_gap = gap - startup - stall
+
+    nested = np.minimum(steps["nested_ns"], done - give)
+    body = done - give - nested
+    is_warmup, overran = _outliers(body, steps["cut_short"] == 1)
+    is_steady = ~(is_warmup | overran)
+    for index in np.flatnonzero(overran):  # its epoch ended long before anyone told us
+        epoch, excess = epochs[steps["epoch"][index]], int(done[index] - give[index])
+        done[index], nested[index] = give[index], 0
+        epochs[steps["epoch"][index]] = epoch._replace(
+            closing_ns=epoch.closing_ns - excess, end_ns=epoch.end_ns - excess
+        )
+
+    watched = steps["copy_ns"] != UNKNOWN
+    transfer, inline, transfer_bytes = (
+        _fill(steps[name], watched, is_steady)
+        for name in ("copy_ns", "inline_copy_ns", "copy_bytes")
+    )
+    inline = np.where(is_steady, np.minimum(inline, body), 0)
+    if trace.setup.moves_batches:
+        copy, exposed = rest_of_gap, _overlap(steps, ask, give, transfer)
+    else:
+        copy, exposed = inline, np.where(is_steady, inline, transfer)
+        body = body + rest_of_gap - inline
+
+    return Books(
+        trace=trace,
+        steps=steps,
+        rows=rows,
+        epochs=epochs,
+        bounds=bounds,
+        ask=ask,
+        give=give,
+        done=done,
+        startup=startup,
+        stall=stall,
+        copy=copy,
+        compute=np.where(is_steady, body, 0),
+        warmup=np.where(is_warmup, body, 0),
+        nested=nested,
+        host_wait=np.maximum(
+            fetched - steps["ask_ns"] - steps["held_ns"] - steps["shutdown_ns"], 0
+        ),
+        transfer=transfer,
+        transfer_exposed=exposed,
+        transfer_bytes=transfer_bytes,
+        is_first=is_first,
+        is_warmup=is_warmup,
+        is_steady=is_steady,
+        copy_seen=bool(transfer.any() or not steps["unseen_bytes"].any()),
+        copy_estimated=bool(transfer.any() and not watched.all()),
+    )
+
+
+def _in_order(epochs: list[Epoch], steps: Table, bounds: Ns) -> tuple[list[Epoch], Ns]:
+    """Instants can run backwards: by microseconds at a new anchor, by more on another stream."""
+    names = ("device_ask_ns", "device_give_ns", "device_done_ns")
+    instants = np.stack([steps[name] for name in names], axis=1)
+    ordered = []
+    for epoch, first, stop in zip(epochs, bounds, bounds[1:], strict=False):
+        line = np.concatenate([epoch[:2], instants[first:stop].ravel(), epoch[2:4]])
+        line = np.maximum.accumulate(line)
+        instants[first:stop] = line[2:-2].reshape(-1, 3)
+        start, ready, closing, end = line[[0, 1, -2, -1]].tolist()
+        ordered.append(Epoch(start, ready, closing, end, epoch.complete))
+    return ordered, instants.T
+
+
+def _outliers(body: Ns, cut_short: Mask) -> tuple[Mask, Mask]:
+    """Slow first steps, and slow steps that nothing ended, which hold time from after the loop."""
+    early = np.arange(len(body)) < min(_MAY_WARM_UP, len(body) // 2)
+    usual = body[~early & ~cut_short]
+    if not len(usual):
+        return np.zeros_like(early), np.zeros_like(early)
+    slow = body > _OUTLIER_FACTOR * np.percentile(usual, 90) + _OUTLIER_MARGIN_NS
+    return slow & early, slow & cut_short & ~early
+
+
+def _fill(values: Ns, watched: Mask, is_steady: Mask) -> Ns:
+    """Give each step whose copy was not watched the mean of those that were."""
+    basis = watched & is_steady if (watched & is_steady).any() else watched
+    return np.where(watched, values, round(values[basis].mean()) if basis.any() else 0)
+
+
+def _overlap(steps: Table, ask: Ns, give: Ns, transfer: Ns) -> Ns:
+    """How much of each copy ran while the device had no step to work on."""
+    gaps = np.stack([ask, give], axis=1)[np.argsort(ask, kind="stable")]
+    if not len(gaps):
+        return transfer
+    instants = np.maximum.accumulate(gaps.ravel())
+    idle = np.diff(instants, prepend=instants[0])
+    idle[::2] = 0
+    idle_by_start, idle_by_end = (
+        np.interp(steps[name] - instants[0], instants - instants[0], np.cumsum(idle))
+        for name in ("copy_start_ns", "copy_end_ns")
+    )
+    overlap: Ns = np.minimum(np.rint(idle_by_end - idle_by_start).astype(np.int64), transfer)
+    return overlap

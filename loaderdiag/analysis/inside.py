@@ -1,0 +1,161 @@
+"""What a batch costs inside the loader, and which stage each second of stall is owed to."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from loaderdiag.analysis.accounting import Books, Mask, Ns
+from loaderdiag.trace.probed import Place, Probed
+from loaderdiag.trace.tables import Table
+
+STAGES = ("sampler", "items", "collate", "handover")
+
+
+@dataclass(frozen=True)
+class Inside:
+    """Each `*_s` is a mean for one steady batch, unless it says otherwise."""
+
+    probed: Probed
+    batches: Table
+    # For each batch, the step during which the loop fetched it.
+    step_of: Ns
+    # Not a process's first batch, which pays for opening files and importing.
+    is_steady: Mask
+    sampler_s: float
+    items_s: float
+    collate_s: float
+    send_s: float
+    receive_s: float
+    pin_s: float
+    ready_s: float
+    items_a_batch: float
+    # Shares of items and collate: on a core, waiting for one, and neither (I/O, locks, sleep).
+    on_cpu: float
+    run_queue: float | None
+    off_cpu: float
+    # The whole run's stall, by stage.
+    charged_s: dict[str, float]
+    # Shares of items and collate together.
+    places: dict[Place, float]
+
+    @property
+    def making_s(self) -> float:
+        return self.items_s + self.collate_s
+
+    @property
+    def nbytes(self) -> int:
+        return sum(field.nbytes for field in self.probed.fields)
+
+    @property
+    def storages(self) -> int:
+        return sum(field.storage_bytes > 0 for field in self.probed.fields)
+
+    @property
+    def transforms(self) -> list[tuple[str, float]]:
+        shares: Counter[str] = Counter()
+        for place, share in self.places.items():
+            if place.transform:
+                shares[place.transform] += share  # type: ignore[assignment]
+        return list(shares.most_common())
+
+
+def look_inside(books: Books) -> Inside | None:
+    probed = books.trace.probed
+    if probed is None or not len(books.steps):
+        return None
+    # If num_workers was changed between epochs, only batches that fit it now can be judged by it.
+    workers, made_by = books.trace.setup.num_workers or 0, probed.batches["worker"]
+    batches = probed.batches[(made_by < workers) & ((made_by >= 0) == (workers > 0))]
+    if not len(batches):
+        return None
+    by_time = np.argsort(books.steps["give_ns"], kind="stable")
+    later = np.searchsorted(books.steps["give_ns"][by_time], batches["got_ns"])
+    step_of = by_time[np.minimum(later, len(by_time) - 1)]
+    is_steady = batches["ordinal"] > 0
+    steady = batches[is_steady] if is_steady.any() else batches
+
+    def mean_s(start: str, end: str) -> float:
+        return float(np.mean(steady[end] - steady[start])) / 1e9
+
+    items_s = mean_s("start_ns", "items_end_ns")
+    collate_s = mean_s("collate_start_ns", "collate_end_ns")
+    making_s = items_s + collate_s
+    on_cpu = min(1.0, float(steady["cpu_ns"].mean()) / 1e9 / making_s) if making_s else 1.0
+    run_queue = _run_queue_share(probed, 1 - on_cpu)
+    ready = np.maximum(steady["collate_end_ns"], steady["send_end_ns"])
+    return Inside(
+        probed=probed,
+        batches=batches,
+        step_of=step_of,
+        is_steady=is_steady,
+        sampler_s=float(steady["sampler_ns"].mean()) / 1e9,
+        items_s=items_s,
+        collate_s=collate_s,
+        send_s=mean_s("send_start_ns", "send_end_ns"),
+        receive_s=mean_s("receive_start_ns", "receive_end_ns"),
+        pin_s=mean_s("pin_start_ns", "pin_end_ns"),
+        ready_s=float(np.maximum(steady["ask_ns"] - ready, 0).mean()) / 1e9,
+        items_a_batch=float(steady["items"].mean()),
+        on_cpu=on_cpu,
+        run_queue=run_queue,
+        off_cpu=1 - on_cpu - (run_queue or 0),
+        charged_s=_charge(books, batches, step_of, items_s, collate_s),
+        places=_places(probed, {"items": items_s, "collate": collate_s}),
+    )
+
+
+def _run_queue_share(probed: Probed, at_most: float) -> float | None:
+    known = [usage for usage in probed.usage if usage.run_queue_ns is not None]
+    wall_ns = sum(usage.wall_ns for usage in known)
+    queued_ns = sum(usage.run_queue_ns or 0 for usage in known)
+    return min(queued_ns / wall_ns, at_most) if wall_ns else None
+
+
+def _charge(
+    books: Books, batches: Table, step_of: Ns, items_s: float, collate_s: float
+) -> dict[str, float]:
+    """A stall is the tail of the host's wait. It goes to whatever the batch was doing meanwhile."""
+    stall, making_s = books.stall, items_s + collate_s
+    items_share = items_s / making_s if making_s else 1
+    waits = np.maximum(batches["got_ns"] - batches["ask_ns"], 1)
+    all_waits = np.bincount(step_of, waits, len(stall))
+    owed = stall[step_of] * waits / all_waits[step_of]
+    # In the main process the sampler runs first; with workers, after the batch has come.
+    sampler = np.minimum(owed, batches["sampler_ns"] * np.minimum(owed / waits, 1))
+    end = batches["got_ns"] - np.where(batches["send_end_ns"] > 0, batches["sampler_ns"], 0)
+    start = end - (owed - sampler)
+
+    def overlap(first: Ns | float, last: Ns) -> float:
+        return float(np.maximum(np.minimum(last, end) - np.maximum(first, start), 0).sum())
+
+    # Before the batch was begun, its worker was making an earlier one.
+    queued = overlap(-np.inf, batches["start_ns"])
+    items = overlap(batches["start_ns"], batches["items_end_ns"]) + queued * items_share
+    collate = overlap(batches["collate_start_ns"], batches["collate_end_ns"])
+    collate += queued * (1 - items_share)
+    handover = max(float(owed.sum() - sampler.sum()) - items - collate, 0)
+    # A worker that never rests also slows its own hand-over, which shares its GIL. The stall that
+    # would remain with an instant hand-over is owed to the making.
+    later = ~books.is_first
+    pace_ns = making_s * 1e9 / (books.trace.setup.num_workers or np.inf)
+    floor = pace_ns * later.sum() - (books.done - books.give)[later].sum()
+    moved = float(np.clip(floor - items - collate, 0, handover))
+    items, collate = items + moved * items_share, collate + moved * (1 - items_share)
+    handover -= moved
+    spent = float(sampler.sum()), items, collate, handover
+    return {stage: ns / 1e9 for stage, ns in zip(STAGES, spent, strict=True)}
+
+
+def _places(probed: Probed, stage_s: dict[str, float]) -> dict[Place, float]:
+    """Tracing gives the split within a stage, and the untraced clock each stage's length."""
+    traced = dict.fromkeys(stage_s, 0)
+    for place, ns in probed.profile_ns.items():
+        traced[place.stage] += ns
+    total_s = sum(stage_s.values())
+    shares = {
+        place: ns / traced[place.stage] * stage_s[place.stage] / total_s
+        for place, ns in probed.profile_ns.items()
+        if ns and total_s
+    }
+    return dict(sorted(shares.items(), key=lambda item: -item[1]))

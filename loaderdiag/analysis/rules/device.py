@@ -1,0 +1,135 @@
+"""Causes on the way to the GPU, and on it."""
+
+import numpy as np
+
+from loaderdiag.analysis import verdict
+from loaderdiag.analysis.inside import Inside
+from loaderdiag.analysis.rules.run import (
+    CHANGES_RANDOMNESS,
+    Finding,
+    Rank,
+    Run,
+    mb,
+    ms,
+    when_probed,
+    when_stalled,
+)
+from loaderdiag.trace.probed import Field
+
+# Pinned memory copies several times faster than pageable memory does.
+_PINNING_SAVES = 0.7
+
+
+def _copy_s(run: Run) -> float:
+    """The GPU's idle time for copies. Under a slow loader, removing it would gain nothing."""
+    copy_s = run.figures["breakdown_s"]["copy"] or 0.0
+    return copy_s if copy_s >= run.stall_s else 0.0
+
+
+def exposed_copy(run: Run) -> Finding | None:
+    if run.setup.prefetch or not _copy_s(run):
+        return None
+    figures = run.figures
+    return Finding(
+        "exposed-copy",
+        Rank.GENERAL,
+        f"The GPU stood idle for copies {_copy_s(run) / figures['wall_s']:.0%} of the time.",
+        f"Copy during the previous step: wrap(loader, '{run.setup.device}', prefetch=True).",
+        # A copy can hide behind compute and no further.
+        min(_copy_s(run), figures["copy_exposed_s"] or 0, figures["breakdown_s"]["compute"]),
+    )
+
+
+@when_probed
+def unpinned_batch(run: Run, inside: Inside) -> Finding | None:
+    fields, asked = inside.probed.fields, inside.probed.loader.pin_memory
+    pageable = [field for field in fields if field.pinned is False or not asked]
+    share = sum(f.nbytes for f in pageable) / max(inside.nbytes, 1)
+    if run.uses_ring or share < 0.5 or not run.workers or not _copy_s(run):
+        return None
+    name = max(pageable, key=lambda field: field.nbytes).name
+    evidence = f"{name} arrives in pageable memory{' despite pin_memory=True' * asked}."
+    fix = "DataLoader(..., pin_memory=True)."
+    if asked:
+        fix = "Give the object that holds it a pin_memory() method, or use a dict or a tuple."
+    rank = Rank.CODE if asked else Rank.GENERAL
+    return Finding("unpinned-batch", rank, evidence, fix, _copy_s(run) * share * _PINNING_SAVES)
+
+
+def _could_shed(field: Field) -> float:
+    """The share of its bytes that a narrower type would save."""
+    is_image = len(field.shape) == 4 and (field.shape[1] in (1, 3) or field.shape[3] == 3)
+    if is_image and field.dtype in ("float32", "float64"):
+        return 0.75 if field.dtype == "float32" else 0.875
+    return 0.5 if field.dtype == "float64" else 0
+
+
+@when_probed
+def wide_dtype(run: Run, inside: Inside) -> Finding | None:
+    fields = inside.probed.fields
+    widest = max(fields, key=lambda field: field.nbytes * _could_shed(field), default=None)
+    if widest is None or widest.nbytes < 1_000_000 or not _could_shed(widest):
+        return None
+    share = widest.nbytes * _could_shed(widest) / inside.nbytes
+    fix = f"Return {widest.name} as float32. This changes its precision."
+    if _could_shed(widest) > 0.5:
+        fix = f"If {widest.name} holds images, send uint8 and convert in wrap(..., transform=)."
+    return Finding(
+        "wide-dtype",
+        Rank.CODE if widest.dtype == "float64" else Rank.DETAIL,
+        f"{widest.name} is {mb(widest.nbytes)} of {widest.dtype}.",
+        fix,
+        (_copy_s(run) + inside.charged_s["handover"]) * share,
+    )
+
+
+@when_stalled
+def sync_exposes_wait(run: Run, inside: Inside) -> Finding | None:
+    books, busy = run.books, run.figures["gpu_busy"]
+    if run.workers or not busy or busy < 0.7 or verdict.device_is_behind(books, slice(None)):
+        return None
+    return Finding(
+        "sync-exposes-wait",
+        Rank.CONDITION if inside.making_s <= run.step_s else Rank.DETAIL,
+        f"The host waits for the GPU in every step, so the {ms(inside.making_s)} of loading "
+        f"cannot overlap the {ms(run.step_s)} of compute.",
+        "Call .item(), .cpu() and print() only every so many steps, or use num_workers=1 or more. "
+        f"With workers: {CHANGES_RANDOMNESS.lower()}",
+        min(run.stall_s, run.step_s * busy * run.waits),
+    )
+
+
+def launch_bound(run: Run) -> Finding | None:
+    if run.figures["verdict"] != "launch":
+        return None
+    return Finding(
+        "launch-bound",
+        Rank.GENERAL,
+        f"Kernels ran for only {run.figures['gpu_busy']:.0%} of each step.",
+        "Try a larger batch, torch.compile or CUDA graphs. A faster loader will not help.",
+        None,
+    )
+
+
+def shape_churn(run: Run) -> Finding | None:
+    books = run.books
+    shapes, lengths = books.steps["shapes"], books.compute + books.warmup
+    is_new = np.zeros(len(shapes), dtype=bool)
+    is_new[np.unique(shapes, return_index=True)[1]] = True
+    is_new &= shapes != 0
+    known = lengths[(shapes != 0) & ~is_new]
+    if is_new.sum() < verdict.MIN_STEPS:
+        return None
+    evidence = f"cudnn.benchmark is on, and {is_new.sum()} of {len(shapes)} steps had a new shape."
+    saves_s = None
+    if len(known):
+        usual_ns, new_ns = np.median(known), np.median(lengths[is_new])
+        if new_ns < 2 * usual_ns:
+            return None
+        evidence += f" Those took {ms(new_ns / 1e9)}, against {ms(usual_ns / 1e9)}."
+        saves_s = float(np.maximum(lengths[is_new] - usual_ns, 0).sum()) / 1e9
+    fix = "torch.backends.cudnn.benchmark = False, or pad the batches to a few fixed shapes."
+    return Finding("shape-churn", Rank.CODE, evidence, fix, saves_s)
+
+
+RULES = [exposed_copy, unpinned_batch, wide_dtype, sync_exposes_wait, launch_bound, shape_churn]

@@ -1,0 +1,62 @@
+"""What limits the loop."""
+
+import numpy as np
+
+from loaderdiag.analysis.accounting import Books
+
+MIN_STEPS = 5
+# The share of the loop's time from which the data is called the limit.
+NOTABLE_LOSS = 0.10
+# A device this far behind the host at the end of a step, as a share of the step, had work queued.
+_BEHIND = 0.25
+_MOSTLY_IDLE = 0.5
+# NVML averages over 200 ms and is updated as often, so a reading can reach back twice that.
+_UTILIZATION_WINDOW_NS = 400_000_000
+_MIN_COVERAGE = 0.85
+
+
+def decide(books: Books, span: slice, parts: dict[str, int], busy: float | None) -> str | None:
+    # After `next(iter(loader))` the work comes when the epoch is already over.
+    peeks = books.is_first[span] & (books.steps["cut_short"][span] == 1)
+    if (books.is_steady[span] & ~peeks).sum() < MIN_STEPS:
+        return "too-short"
+    if books.trace.setup.timing == "none":
+        return None
+    waiting = parts["startup"] + parts["data_stall"]
+    lost = waiting + parts["copy"]
+    if lost and lost >= NOTABLE_LOSS * (lost + parts["compute"]):
+        return "input" if waiting >= parts["copy"] else "copy"
+    # With no kernels at all, this loop runs on the host of a program that also uses a GPU.
+    if busy and busy < _MOSTLY_IDLE and not device_is_behind(books, span):
+        return "launch"
+    return "compute"
+
+
+def device_is_behind(books: Books, span: slice) -> bool:
+    """Proof of a busy GPU. The converse proves nothing: `.item()` also keeps the two level."""
+    steady = books.is_steady[span]
+    lag = (books.done[span] - books.steps["done_ns"][span])[steady]
+    return bool(len(lag) and np.median(lag) > _BEHIND * np.median(books.compute[span][steady]))
+
+
+def kernel_share(books: Books, span: slice) -> float | None:
+    """The share of compute time in which a kernel ran, from readings taken amid steady steps."""
+    done, compute = books.done[span], books.compute[span]
+    samples = books.trace.utilization
+    if not len(done):
+        return None
+    latest = done.max() + _UTILIZATION_WINDOW_NS
+    samples = samples[(samples["at_ns"] >= done.min()) & (samples["at_ns"] <= latest)]
+    order = np.argsort(done, kind="stable")
+    instants = np.stack([done - compute, done], axis=1)[order].ravel() - done.min()
+    computed = np.repeat(np.cumsum(compute[order]), 2)
+    computed[::2] -= compute[order]
+    now, before = (
+        np.interp(samples["at_ns"] - done.min() - back, np.maximum.accumulate(instants), computed)
+        for back in (0, _UTILIZATION_WINDOW_NS)
+    )
+    coverage = (now - before) / _UTILIZATION_WINDOW_NS
+    usable = coverage >= _MIN_COVERAGE
+    if not usable.any():
+        return None
+    return min(1.0, float(np.median(samples["percent"][usable] / coverage[usable])) / 100)

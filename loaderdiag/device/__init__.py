@@ -1,0 +1,1 @@
+"""Clocks, streams, events and batch traversal."""

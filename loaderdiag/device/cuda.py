@@ -1,0 +1,152 @@
+"""Every CUDA call that loaderdiag makes. Tests put a simulated device in this class's place."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+
+from loaderdiag.device import nvml
+from loaderdiag.device.layout import Layout
+from loaderdiag.device.marks import DeviceClock
+
+_FUSED_DTYPES = frozenset(
+    {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool}
+    | {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+)
+_REGISTER_FOR_ALL_CONTEXTS = 1
+
+
+class Gpu:
+    """One CUDA device. Get it from `gpu_at`, so that a process has one copy stream for each."""
+
+    def __init__(self, index: int) -> None:
+        self.device = torch.device("cuda", index)
+        self.name = torch.cuda.get_device_name(index)
+        self.pid = os.getpid()
+        self._index = index
+        self._streams: dict[Any, Any] = {}
+        # The public call builds a Stream each time, which costs more than recording an event.
+        self._stream_key = getattr(torch._C, "_cuda_getCurrentStream", torch.cuda.current_stream)
+
+    @cached_property
+    def clock(self) -> DeviceClock:
+        return DeviceClock(self)
+
+    @cached_property
+    def copy_stream(self) -> Any:
+        return self.new_stream()
+
+    @cached_property
+    def utilization(self) -> Callable[[], int | None]:
+        return nvml.utilization_reader(
+            getattr(torch.cuda.get_device_properties(self._index), "uuid", None)
+        )
+
+    def new_stream(self) -> Any:
+        return torch.cuda.Stream(self.device)
+
+    def new_event(self, timed: bool = False) -> Any:
+        # torch.cuda.Event adds a Python frame to each call, and timed events are the hot path.
+        return torch._C._CudaEventBase(enable_timing=True) if timed else torch.cuda.Event()
+
+    def current_stream(self) -> Any:
+        """The caller's stream. The same stream is always the same object."""
+        key = self._stream_key(self._index)
+        stream = self._streams.get(key)
+        if stream is None:
+            stream = self._streams[key] = torch.cuda.current_stream(self._index)
+        return stream
+
+    def on(self, stream: Any) -> AbstractContextManager[Any]:
+        if torch._C._cuda_getDevice() == self._index:
+            return _OnStream(stream, self.current_stream())
+        return torch.cuda.stream(stream)
+
+    def capturing(self) -> bool:
+        """Whether a CUDA graph is being captured, when even `Event.query` is illegal."""
+        # torch asks the current device, and must not be made to open a context on another GPU.
+        if torch._C._cuda_getDevice() == self._index:
+            return torch._C._cuda_isCurrentStreamCapturing()
+        with torch.cuda.device(self._index):
+            return torch.cuda.is_current_stream_capturing()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self._index)
+
+    def empty(self, layout: Layout) -> torch.Tensor:
+        return torch.empty_strided(
+            layout.shape, layout.stride, dtype=layout.dtype, device=self.device
+        )
+
+    def empty_pinned(self, layout: Layout) -> torch.Tensor:
+        with torch.cuda.device(self._index):
+            return layout.empty(pinned=True)
+
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_pinned()
+
+    def upload(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        target.copy_(source, non_blocking=True)
+
+    def scatter(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+        """Copy between device tensors of one dtype, in one kernel where torch can."""
+        if targets[0].dtype in _FUSED_DTYPES:
+            torch._foreach_copy_(targets, sources)
+        else:
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
+
+    def protect(self, tensor: torch.Tensor, stream: Any) -> None:
+        """Keep the allocator from reusing `tensor` until `stream` is past its use."""
+        if tensor.is_cuda:
+            tensor.record_stream(stream)
+
+    def register(self, address: int, nbytes: int) -> None:
+        """Pin existing host memory, or raise OSError.
+
+        This goes through the driver API because a failure in the runtime API would be raised
+        again by the user's next kernel launch.
+        """
+        self._driver_call(
+            "cuMemHostRegister_v2",
+            ctypes.c_void_p(address),
+            ctypes.c_size_t(nbytes),
+            _REGISTER_FOR_ALL_CONTEXTS,
+        )
+
+    def unregister(self, address: int) -> None:
+        self._driver_call("cuMemHostUnregister", ctypes.c_void_p(address))
+
+    def _driver_call(self, name: str, *args: Any) -> None:
+        with torch.cuda.device(self._index):
+            self.copy_stream.query()  # a runtime call makes the context current on this thread
+            status = getattr(_driver(), name)(*args)
+        if status:
+            raise OSError(f"{name} returned CUDA error {status}")
+
+
+class _OnStream(AbstractContextManager[None]):
+    """`torch.cuda.stream` for the current device, without its look-ups."""
+
+    def __init__(self, stream: Any, previous: Any) -> None:
+        self._stream, self._previous = stream, previous
+
+    def __enter__(self) -> None:
+        torch.cuda.set_stream(self._stream)
+
+    def __exit__(self, *exception: object) -> None:
+        torch.cuda.set_stream(self._previous)
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@cache
+def gpu_at(index: int) -> Gpu:
+    return Gpu(index)

@@ -1,0 +1,80 @@
+"""The host's clock and limits. Call `host.now_ns()` through the module: tests replace it."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+now_ns = time.perf_counter_ns
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+# The limit, the usage, and the key in memory.stat for cache that the kernel would give up.
+_MEMORY_V2 = ("memory.max", "memory.current", "inactive_file")
+_MEMORY_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+def cores() -> int:
+    """The cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def available_bytes() -> int:
+    """Memory that this process can still take: free RAM, or less if a cgroup says so."""
+    return max(0, min([psutil.virtual_memory().available, *_cgroup_headrooms()]))
+
+
+def ranks_on_node() -> int:
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(int(ranks), 1) if ranks.isdecimal() else 1
+
+
+def quota_cores() -> float | None:
+    """The CPU time that a cgroup allows, in cores."""
+    quotas = []
+    for folder, is_v1 in _cgroups("cpu"):
+        with suppress(OSError, ValueError):  # not visible from this container, or "max"
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_v1 else ("cpu.max",)
+            quota, period = " ".join((folder / name).read_text() for name in names).split()
+            quotas.append(int(quota) / int(period))
+    return min((quota for quota in quotas if quota > 0), default=None)
+
+
+def throttled_ns() -> int | None:
+    """For how long a cgroup's quota has held its processes back, in all."""
+    totals = []
+    for folder, is_v1 in _cgroups("cpu"):
+        with suppress(OSError, ValueError, KeyError):
+            stat = _pairs(folder / "cpu.stat")
+            totals.append(stat["throttled_time"] if is_v1 else stat["throttled_usec"] * 1000)
+    return max(totals, default=None)
+
+
+def _cgroup_headrooms() -> Iterator[int]:
+    for folder, is_v1 in _cgroups("memory"):
+        limit, usage, cache = _MEMORY_V1 if is_v1 else _MEMORY_V2
+        with suppress(OSError, ValueError):
+            room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+            yield room + _pairs(folder / "memory.stat").get(cache, 0)
+
+
+def _pairs(path: Path) -> dict[str, int]:
+    return {key: int(value) for key, value in map(str.split, path.read_text().splitlines())}
+
+
+def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's cgroup and its ancestors, and whether each is of version 1."""
+    try:
+        memberships = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, path in memberships:
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents):
+                yield _CGROUP_ROOT / (controllers and controller) / group, bool(controllers)

@@ -1,0 +1,1 @@
+"""Getting batches from a loader to the device."""

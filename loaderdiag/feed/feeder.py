@@ -1,0 +1,182 @@
+"""Feeding a loop: the state that lasts across epochs, and one epoch's look-ahead."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections import Counter, deque
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from loaderdiag.device import host, select
+from loaderdiag.feed import routes
+from loaderdiag.feed.mover import Mover, Parcel
+from loaderdiag.feed.options import Options
+from loaderdiag.feed.ring.loan import REFUSED, Detour, Loan
+from loaderdiag.feed.stream_mover import StreamMover
+from loaderdiag.loaders import facts
+
+if TYPE_CHECKING:
+    from loaderdiag.device.cuda import Gpu
+
+# A batch that is under way and the path it took, or the error that stands in its place.
+_Queue = deque[tuple[Parcel, routes.Path] | Exception]
+
+
+class Feeder:
+    """With `prefetch=False` it fetches a batch only when asked."""
+
+    def __init__(
+        self,
+        loader: Any,
+        device: torch.device | None,
+        prefetch: bool,
+        options: Options,
+        timed: bool,
+        instrument: routes.Instrument | None = None,
+    ) -> None:
+        self.loader, self.device, self.prefetch, self.options = loader, device, prefetch, options
+        self.paths: Counter[routes.Path] = Counter()
+        self._timed, self._instrument = timed, instrument
+        self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        # What was fetched early from a one-shot iterator, which the next loop must still get.
+        self._carried: _Queue = deque()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        settings = self.device, self.prefetch, self.options, self._timed, self._instrument
+        return Feeder, (self.loader, *settings)
+
+    @cached_property
+    def gpu(self) -> Gpu | None:
+        # Not in the constructor: a copy that is pickled into a worker must not touch CUDA.
+        return None if self.device is None else select.resolve(self.device)[1]
+
+    @cached_property
+    def why_no_lookahead(self) -> str | None:
+        return facts.why_no_lookahead(self.loader) if self.prefetch and self.gpu else None
+
+    @cached_property
+    def lookahead(self) -> int:
+        """Without a copy to overlap, fetching early would gain nothing."""
+        return self.options.depth if self.prefetch and self.gpu and not self.why_no_lookahead else 0
+
+    @cached_property
+    def mover(self) -> Mover:
+        if self.gpu is None:
+            return Mover(self.device, self.options, facts.pins(self.loader))
+        return StreamMover(self.gpu, self.options, self._timed, self.lookahead > 0)
+
+    @cached_property
+    def _router(self) -> routes.Router:
+        return routes.Router(self.loader, self.gpu, self.prefetch, self.options, self._instrument)
+
+    def open(self, resume: bool = False) -> Feed:
+        self.mover.make_room()
+        route = routes.resumed(self.loader) if resume else self._router.open(self.mover.settle)
+        untouched = self.device is None and not self.prefetch and self.options == Options()
+        queue = self._carried if facts.is_one_shot(self.loader) else deque()
+        feed = (_PassThrough if untouched else Feed)(self, route, queue)
+        self._feeds.add(feed)
+        return feed
+
+    def close(self) -> None:
+        for feed in list(self._feeds):
+            feed.close()
+        if "mover" in vars(self):
+            self.mover.settle()
+            self._router.close()
+
+
+class Feed:
+    """One pass. The `*_ns` fields say what the last `take` did besides waiting for a batch."""
+
+    def __init__(self, feeder: Feeder, route: routes.Route, queue: _Queue) -> None:
+        self._route: routes.Route | None = route
+        self._feeder, self._mover, self._queue = feeder, feeder.mover, queue
+        self._pid = os.getpid()
+        self.held_ns = self.staging_ns = self.shutdown_ns = 0
+
+    def take(self) -> tuple[Any, Parcel]:
+        self.held_ns = self.staging_ns = self.shutdown_ns = 0
+        queue = self._queue
+        while self._route is not None and (not queue or self._may_look_further()):
+            self._fetch(self._route)
+        if not queue:
+            raise StopIteration
+        if isinstance(queue[0], Exception):
+            raise queue.popleft()  # type: ignore[misc]
+        parcel, path = queue.popleft()  # type: ignore[misc]
+        start_ns = host.now_ns()
+        batch = parcel.deliver()
+        self.staging_ns += host.now_ns() - start_ns
+        self._feeder.paths[path] += 1
+        return batch, parcel
+
+    def _may_look_further(self) -> bool:
+        newest = self._queue[-1]
+        return (
+            len(self._queue) <= self._feeder.lookahead
+            and not isinstance(newest, Exception)
+            and not newest[0].blocks_lookahead
+        )
+
+    def _fetch(self, route: routes.Route) -> None:
+        start_ns = host.now_ns()
+        self._mover.make_room()
+        ask_ns = host.now_ns()
+        self.held_ns += ask_ns - start_ns
+        try:
+            try:
+                item = next(route.iterator)
+            except StopIteration:
+                self._finish()
+                self.shutdown_ns = host.now_ns() - ask_ns
+                return
+            got_ns = host.now_ns()
+            self._send(item, route)
+            del item  # freeing a large host batch takes time, which belongs to the staging
+            self.staging_ns += host.now_ns() - got_ns
+        except Exception as error:
+            if not self._queue:
+                raise
+            self._queue.append(error)  # the batches before it are good
+
+    def _send(self, item: Any, route: routes.Route) -> None:
+        path = route.path
+        if isinstance(item, Detour):
+            item, path = item.batch, ("ordinary", item.reason)
+        elif isinstance(item, Loan):
+            item.open()
+            if self._feeder.gpu and not item.window.registered_with:
+                path = "ordinary", REFUSED
+        self._queue.append((self._mover.send(item, route.stable), path))
+
+    def _finish(self) -> None:
+        route, self._route = self._route, None
+        if route is not None:
+            route.finish()
+
+    def close(self, getpid: Any = os.getpid, exiting: Any = sys.is_finalizing) -> None:
+        if not exiting() and getpid() == self._pid:
+            self._queue = deque()
+            self._finish()
+
+    __del__ = close
+
+
+class _PassThrough(Feed):
+    """For batches that need nothing done to them, at the least cost to the loop."""
+
+    _parcel = Parcel()
+
+    def take(self) -> tuple[Any, Parcel]:
+        if self._route is None:
+            raise StopIteration
+        try:
+            return next(self._route.iterator), self._parcel
+        except StopIteration:
+            self._finish()
+            raise

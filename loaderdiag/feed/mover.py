@@ -1,0 +1,72 @@
+"""What a feed needs from a device, and the version of it that has no streams."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from loaderdiag.device import batch as batches
+from loaderdiag.device.marks import Mark
+from loaderdiag.errors import warn
+from loaderdiag.feed.options import Options
+from loaderdiag.feed.ring.loan import Loan
+
+
+class Parcel:
+    """One batch on its way to the loop."""
+
+    # The start and end of each timed host-to-device copy.
+    copies: Sequence[tuple[Mark, Mark]] = ()
+    nbytes = 0
+    # Whether it holds something that the source could change by making its next batch.
+    blocks_lookahead = False
+
+    def __init__(self, batch: Any = None) -> None:
+        self._batch = batch
+
+    def deliver(self) -> Any:
+        batch, self._batch = self._batch, None
+        return batch
+
+
+class Mover:
+    """Moves each batch at once, or leaves it where it is if there is no device."""
+
+    def __init__(self, device: torch.device | None, options: Options, pinned: bool) -> None:
+        self._device, self._options, self._pinned = device, options, pinned
+        self._fields_checked = not options.kept
+
+    def send(self, item: Any, stable: bool) -> Parcel:
+        batch = item.to_host(self._pinned) if isinstance(item, Loan) else item
+        self._check_fields(batch)
+        if self._device is not None:
+            batch = _move_now(batch, self._device, self._options.kept)
+        transform = self._options.transform
+        return Parcel(batch if transform is None else transform(batch))
+
+    def make_room(self) -> None:
+        """Wait, if that is needed before the source may make another batch."""
+
+    def settle(self) -> None:
+        """Wait until no copy reads host memory."""
+
+    def _check_fields(self, batch: Any) -> None:
+        if self._fields_checked:
+            return
+        self._fields_checked = True
+        unknown = [
+            key for key in self._options.kept if not batches.skipped(batch, frozenset([key]))
+        ]
+        if unknown:
+            warn(f"keep_on_host names {sorted(unknown, key=str)}, which the first batch lacks.")
+
+
+def _move_now(batch: Any, device: torch.device, kept: batches.Fields) -> Any:
+    def is_elsewhere(leaf: Any) -> bool:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.device != device
+        return batches.moves_itself(leaf)
+
+    if not any(map(is_elsewhere, batches.leaves(batch, kept))):
+        return batch
+    return batches.replace(batch, lambda leaf: batches.move_leaf(leaf, device), kept)

@@ -1,0 +1,68 @@
+"""The public prefetcher."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from loaderdiag.device import select
+from loaderdiag.feed.feeder import Feed, Feeder
+from loaderdiag.feed.options import checked_options
+from loaderdiag.loaders import facts
+from loaderdiag.loaders.proxy import IteratorProxy, LoaderProxy
+
+
+class Prefetcher(LoaderProxy):
+    """Yields `loader`'s batches on `device`, copying the next one while the loop works on this one.
+
+    Args:
+        loader: A DataLoader or any iterable. Its attributes stay readable and settable here.
+        device: Where the batches go. "cpu" gives the faster hand-over from workers alone.
+        depth: How many batches are under way to a GPU ahead of the loop.
+        transform: Runs on each batch once it is on the device, on the copy stream.
+        keep_on_host: Field names, at any depth, or positions in the batch that must not move.
+        memory_limit: Bytes of shared memory for the workers' batches. By default, a quarter of
+            what is available. A batch that does not fit takes the DataLoader's own path.
+
+    Looking ahead makes a dataset without workers draw its random numbers earlier, relative to
+    the loop's own draws.
+    """
+
+    __slots__ = ("_feeder",)
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        device: select.DeviceLike,
+        *,
+        depth: int = 1,
+        transform: Callable[[Any], Any] | None = None,
+        keep_on_host: Iterable[str | int] | str | int | None = None,
+        memory_limit: int | None = None,
+    ) -> None:
+        facts.require_iterable(loader)
+        options = checked_options(depth, transform, keep_on_host, memory_limit)
+        self.__wrapped__ = loader
+        self._feeder = Feeder(loader, select.resolve(device)[0], True, options, timed=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Batches(self._feeder.open(), self.__wrapped__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self._feeder,)
+
+    def _release(self) -> None:
+        self._feeder.close()
+
+
+def _restored(feeder: Feeder) -> Prefetcher:
+    prefetcher = Prefetcher.__new__(Prefetcher)
+    prefetcher.__wrapped__, prefetcher._feeder = feeder.loader, feeder
+    return prefetcher
+
+
+class _Batches(IteratorProxy):
+    def __init__(self, feed: Feed, loader: Any) -> None:
+        super().__init__(loader)
+        self._feed = feed
+
+    def __next__(self) -> Any:
+        return self._feed.take()[0]

@@ -1,0 +1,182 @@
+"""Moving batches to a GPU on its copy stream."""
+
+from __future__ import annotations
+
+import datetime
+import enum
+import numbers
+import pathlib
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from loaderdiag.device import batch as batches
+from loaderdiag.feed.guard import Guard
+from loaderdiag.feed.mover import Mover, Parcel
+from loaderdiag.feed.options import Options
+from loaderdiag.feed.ring.loan import Loan
+from loaderdiag.feed.transfer import Transfer
+
+if TYPE_CHECKING:
+    from loaderdiag.device.cuda import Gpu
+
+# Pinned memory that unfinished copies may hold before a host that runs far ahead is slowed.
+_UNFINISHED_BYTES = 256 << 20
+_IMMUTABLE = (
+    *(type(None), str, bytes, numbers.Number, np.generic, range, slice, frozenset, tuple),
+    *(enum.Enum, pathlib.PurePath, datetime.date, torch.dtype, torch.Size),
+)
+
+
+class _Unfinished(NamedTuple):
+    ready: Any
+    nbytes: int
+    loan: Loan | None
+    reads_source: bool
+
+
+class StreamMover(Mover):
+    def __init__(self, gpu: Gpu, options: Options, timed: bool, looks_ahead: bool) -> None:
+        super().__init__(gpu.device, options, pinned=gpu.device.type == "cuda")
+        self._gpu, self._timed, self._looks_ahead = gpu, timed, looks_ahead
+        self._fence = gpu.new_event()
+        self._unfinished: deque[_Unfinished] = deque()
+        self._unfinished_bytes = 0
+        # A finished batch may still be undelivered, so its event rests a while before reuse.
+        self._spare_events: deque[Any] = deque()
+
+    def send(self, item: Any, stable: bool) -> Parcel:
+        if self._looks_ahead and torch.is_inference_mode_enabled():
+            # The batch is for a later step, which may well need gradients.
+            with torch.inference_mode(False), torch.no_grad():
+                return self.send(item, stable)
+        spares = self._spare_events
+        ready = spares.popleft() if len(spares) > self._options.depth else self._gpu.new_event()
+        transfer = Transfer(self._gpu, self._fence, ready, self._timed, stable)
+        loan = item if isinstance(item, Loan) else None
+        try:
+            if loan is None:
+                self._move(item, transfer, detach=self._looks_ahead and not stable)
+            else:
+                self._unload(loan, transfer)
+        finally:  # also after an error: a copy may have started
+            self._unfinished.append(
+                _Unfinished(transfer.ready, transfer.nbytes, loan, transfer.reads_source)
+            )
+            self._unfinished_bytes += transfer.nbytes
+        return transfer
+
+    def make_room(self) -> None:
+        if self._gpu.capturing():
+            raise RuntimeError(
+                "A batch was asked for during CUDA graph capture, where it cannot be copied. "
+                "Fetch it before the capture begins."
+            )
+        unfinished = self._unfinished
+        if unfinished and unfinished[-1].reads_source:
+            self.settle()
+        while unfinished and ((done := unfinished[0].ready.query()) or self._too_far_ahead()):
+            self._finish_oldest(wait=not done)
+
+    def settle(self) -> None:
+        while self._unfinished:
+            self._finish_oldest(wait=True)
+
+    def _too_far_ahead(self) -> bool:
+        """The oldest copy then precedes whole queued steps, so waiting for it idles nothing."""
+        return len(self._unfinished) > self._options.depth + 1 and (
+            self._unfinished_bytes > _UNFINISHED_BYTES
+            or self._unfinished[0].loan is not None
+            or self._options.transform is not None
+        )
+
+    def _finish_oldest(self, wait: bool) -> None:
+        if wait:
+            self._unfinished[0].ready.synchronize()
+        oldest = self._unfinished.popleft()
+        self._unfinished_bytes -= oldest.nbytes
+        self._spare_events.append(oldest.ready)
+        if oldest.loan is not None:
+            oldest.loan.reader = None
+            oldest.loan.release()
+
+    def _unload(self, loan: Loan, transfer: Transfer) -> None:
+        window, manifest = loan.window, loan.window.manifest
+        if window.registered_with is None:
+            self._move(loan.to_host(self._pinned), transfer, detach=False)
+            return
+        loan.reader = self._gpu, transfer.ready
+        on_device = transfer.unload(window)
+        if manifest.structure is None:
+            transfer.seal(batches.unflatten(on_device, manifest.form), self._options.transform)
+            return
+        on_host = loan.copy_out(manifest.to_host, self._pinned)
+        with Guard(transfer):
+            batch = loan.assemble(on_device, on_host)
+            if manifest.has_self_movers:
+                batch = batches.replace(batch, self._move_itself, self._options.kept)
+        self._check_fields(batch)
+        transfer.seal(batch, self._options.transform)
+
+    def _move(self, batch: Any, transfer: Transfer, detach: bool) -> None:
+        """With `detach`, the result shares nothing that the source could overwrite."""
+        self._check_fields(batch)
+        kept = self._options.kept
+        if not kept and (flat := batches.flatten(batch)):
+            tensors, form = flat
+            transfer.seal(batches.unflatten(transfer.ship(tensors), form), self._options.transform)
+            return
+        movable = {id(leaf): leaf for leaf in batches.leaves(batch, kept)}
+        plain = {key: leaf for key, leaf in movable.items() if batches.is_plain(leaf)}
+        targets = transfer.ship([batches.undress(leaf) for leaf in plain.values()])
+        moved = {
+            key: batches.dress(target, type(leaf), batches.subclass_attributes(leaf))
+            for (key, leaf), target in zip(plain.items(), targets, strict=True)
+        }
+        others = [leaf for key, leaf in movable.items() if key not in plain]
+        # Only the consumer's own stream can safely own a sparse or otherwise unusual tensor.
+        late = any(isinstance(t, torch.Tensor) and t.device != self._gpu.device for t in others)
+        copies = self._copy_what_stays(batch, others, transfer) if detach else {}
+
+        def keep(leaf: Any) -> Any:
+            return copies.get(id(leaf), leaf)
+
+        def convert(leaf: Any) -> Any:
+            return moved[id(leaf)] if id(leaf) in moved else self._move_itself(keep(leaf))
+
+        with Guard(transfer):
+            detached = partial(batches.replace, convert=keep) if detach else keep
+            batch = batches.replace(batch, convert, kept, detached)
+        if late:
+            transfer.finish_at_delivery(batch, self._finish_late)
+        else:
+            transfer.seal(batch, self._options.transform)
+
+    def _copy_what_stays(self, batch: Any, others: list[Any], parcel: Parcel) -> dict[int, Any]:
+        staying = [leaf for leaf in others if not batches.moves_itself(leaf)]
+        if self._options.kept:
+            staying += batches.leaves(batches.skipped(batch, self._options.kept))
+        copies: dict[int, Any] = {}
+        for leaf in staying:
+            if type(leaf) is list:
+                copies[id(leaf)] = leaf.copy()
+            elif type(leaf) is np.ndarray:
+                copies[id(leaf)] = leaf.copy(order="K")
+            elif type(leaf) is torch.Tensor and batches.is_dense(leaf) and not leaf.requires_grad:
+                copies[id(leaf)] = leaf.clone()
+            elif not isinstance(leaf, _IMMUTABLE):
+                parcel.blocks_lookahead = True
+        return copies
+
+    def _move_itself(self, leaf: Any) -> Any:
+        return batches.move_leaf(leaf, self._gpu.device) if batches.moves_itself(leaf) else leaf
+
+    def _finish_late(self, batch: Any) -> Any:
+        device, options = self._gpu.device, self._options
+        batch = batches.replace(
+            batch, lambda t: t.to(device) if isinstance(t, torch.Tensor) else t, options.kept
+        )
+        return batch if options.transform is None else options.transform(batch)

@@ -1,0 +1,200 @@
+"""One batch's copies on the side stream, and the ordering that makes them safe.
+
+Targets are allocated on the consumer's stream, as `tensor.to(device)` would. They share the
+model's memory pool, and the allocator's stream order protects them once they are delivered. Two
+waits do the rest: `_fence` before a copy, and `join` before anything reads its target.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from loaderdiag.device import batch as batches
+from loaderdiag.device.layout import Arena, Layout, fill, lies_as
+from loaderdiag.device.marks import Mark
+from loaderdiag.feed.mover import Parcel
+
+if TYPE_CHECKING:
+    from loaderdiag.device.cuda import Gpu
+    from loaderdiag.feed.ring.loan import Window
+
+# Below this size, the call that starts a copy takes longer than the copy, and so do the waits
+# between two streams.
+_SMALL_BYTES = 128 << 10
+# Fewer small tensors than this are quicker one by one than as one copy that is then scattered.
+_FEW = 5
+
+_Copies = list[tuple[torch.Tensor, torch.Tensor]]
+
+
+class Transfer(Parcel):
+    # Whether a copy reads memory that the source may write to again.
+    reads_source = False
+    _on_side_stream = False
+    _at_delivery: Callable[[Any], Any] | None = None
+
+    def __init__(self, gpu: Gpu, fence: Any, ready: Any, timed: bool, stable: bool) -> None:
+        self.gpu, self.ready, self.home = gpu, ready, gpu.current_stream()
+        self.copies: list[tuple[Mark, Mark]] = []
+        self._fence_event, self._timed, self._stable = fence, timed, stable
+        self._in_use: list[torch.Tensor] = []  # of the consumer's pool, by the copy stream
+        self._transformed: list[torch.Tensor] = []  # of the copy stream's pool
+
+    def ship(self, sources: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Start copying host tensors, pinning those that need it. Returns their targets."""
+        gpu = self.gpu
+        # A small tensor is cheaper to stage than to copy alone among many, or to wait for.
+        direct_from = 0 if self._stable and len(sources) < _FEW else _SMALL_BYTES
+        targets: list[torch.Tensor] = []
+        uploads: _Copies = []
+        staged: list[tuple[torch.Tensor, Layout, torch.Tensor]] = []
+        staged_bytes = 0
+        for source in sources:
+            layout = Layout.like(source, staged_bytes)
+            targets.append(target := self._allocate(layout))
+            self.nbytes += layout.nbytes
+            if (
+                layout.nbytes >= direct_from
+                and lies_as(source, layout.stride)
+                and gpu.is_pinned(source)
+            ):
+                uploads.append((target, source))
+                self.reads_source |= not self._stable
+            else:
+                staged.append((target, layout, source))
+                staged_bytes = layout.end
+        if not staged:
+            self._start(uploads)
+            return targets
+        arena = Arena(gpu.empty_pinned(Layout.of_bytes(staged_bytes)))
+        for _, layout, source in staged:
+            fill(arena.view(layout), source)
+        self._start_from(arena, [(target, layout) for target, layout, _ in staged], uploads)
+        return targets
+
+    def unload(self, window: Window) -> list[torch.Tensor]:
+        """Start copying a ring slot's tensors. Returns their targets."""
+        layouts = window.manifest.to_device
+        targets = list(map(self.gpu.empty, layouts))
+        self._in_use += targets
+        self.nbytes += sum([layout.nbytes for layout in layouts])
+        if len(layouts) < _FEW:
+            self._start(list(zip(targets, window.to_device(), strict=True)))
+        else:
+            self._start_from(window.arena, list(zip(targets, layouts, strict=True)), [])
+        return targets
+
+    def seal(self, batch: Any, transform: Callable[[Any], Any] | None) -> None:
+        if transform is not None:
+            gpu = self.gpu
+            self._in_use += _dense_tensors(batch)
+            self._leave_home()
+            try:
+                with gpu.on(gpu.copy_stream):
+                    batch = transform(batch)
+            finally:
+                self.ready.record(gpu.copy_stream)
+            self._transformed = _dense_tensors(batch)
+        self._batch = batch
+
+    def finish_at_delivery(self, batch: Any, finish: Callable[[Any], Any]) -> None:
+        self._batch, self._at_delivery = batch, finish
+
+    def join(self, stream: Any) -> None:
+        if self._on_side_stream:
+            stream.wait_event(self.ready)
+
+    def deliver(self) -> Any:
+        gpu, stream = self.gpu, self.gpu.current_stream()
+        self.join(stream)
+        if stream is not self.home:
+            stream.wait_stream(self.home)
+            for tensor in self._in_use:
+                gpu.protect(tensor, stream)
+        for tensor in self._transformed:
+            gpu.protect(tensor, stream)
+        self._in_use, self._transformed, self._on_side_stream = [], [], False
+        batch, self._batch = self._batch, None
+        return batch if self._at_delivery is None else self._at_delivery(batch)
+
+    def __del__(self, getpid: Any = os.getpid) -> None:
+        # Never delivered: the consumer has not joined, so it must not reuse this memory yet.
+        if self._on_side_stream and getpid() == self.gpu.pid:
+            for tensor in self._in_use:
+                self.gpu.protect(tensor, self.gpu.copy_stream)
+
+    def _allocate(self, layout: Layout) -> torch.Tensor:
+        target = self.gpu.empty(layout)
+        self._in_use.append(target)
+        return target
+
+    def _start_from(
+        self, arena: Arena, wanted: list[tuple[torch.Tensor, Layout]], uploads: _Copies
+    ) -> None:
+        scatters: dict[torch.dtype, _Copies] = defaultdict(list)
+        for run in [wanted] if len(wanted) < _FEW else _runs(wanted):
+            if len(run) < _FEW:
+                uploads += [(target, arena.view(layout)) for target, layout in run]
+                continue
+            start = run[0][1].offset
+            span = Layout.of_bytes(run[-1][1].end - start, start)
+            bundle = self._allocate(span)
+            uploads.append((bundle, arena.view(span)))
+            landed = Arena(bundle, origin=start)
+            for target, layout in run:
+                scatters[layout.dtype].append((target, landed.view(layout)))
+        self._start(uploads, list(scatters.values()))
+
+    def _start(self, uploads: _Copies, scatters: list[_Copies] | None = None) -> None:
+        gpu = self.gpu
+        if self.nbytes < _SMALL_BYTES and not self._on_side_stream:
+            self._enqueue(self.home, uploads, scatters)
+            return
+        self._leave_home()
+        with gpu.on(gpu.copy_stream):
+            self._enqueue(gpu.copy_stream, uploads, scatters)
+
+    def _enqueue(self, stream: Any, uploads: _Copies, scatters: list[_Copies] | None) -> None:
+        gpu = self.gpu
+        start = gpu.clock.mark(stream) if self._timed and uploads else None
+        for index, (target, source) in enumerate(uploads):
+            gpu.upload(target, source)
+            if start is not None and index == 0:
+                start.not_before_now()
+        if start is not None:
+            self.copies.append((start, gpu.clock.mark(stream)))
+        for pairs in scatters or ():
+            gpu.scatter([target for target, _ in pairs], [source for _, source in pairs])
+        self.ready.record(stream)
+
+    def _leave_home(self) -> None:
+        self._on_side_stream = True
+        self._fence()
+
+    def _fence(self) -> None:
+        """Fresh memory may be an earlier batch's, which queued kernels have yet to read."""
+        self._fence_event.record(self.home)
+        self.gpu.copy_stream.wait_event(self._fence_event)
+
+
+def _runs(wanted: list[tuple[torch.Tensor, Layout]]) -> Iterator[list[tuple[torch.Tensor, Layout]]]:
+    """In memory order: neighbouring small tensors together, each large one alone."""
+    run: list[tuple[torch.Tensor, Layout]] = []
+    for target, layout in sorted(wanted, key=lambda pair: pair[1].offset):
+        if layout.nbytes >= _SMALL_BYTES:
+            yield [(target, layout)]
+        elif layout.nbytes:
+            if run and layout.offset - run[-1][1].offset >= 2 * _SMALL_BYTES:
+                yield run
+                run = []
+            run.append((target, layout))
+    yield run
+
+
+def _dense_tensors(batch: Any) -> list[torch.Tensor]:
+    return list(filter(batches.is_dense, batches.leaves(batch)))

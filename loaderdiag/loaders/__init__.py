@@ -1,0 +1,1 @@
+"""All knowledge of what is inside a DataLoader."""

@@ -1,0 +1,113 @@
+"""What can be known about a loader without running it."""
+
+import multiprocessing
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import data
+from torch.utils.data import DataLoader, default_collate
+
+_ITERATION_HOOKS = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn", "num_workers")
+_TORCH_SAMPLERS = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    data.DistributedSampler,
+)
+
+
+def require_iterable(loader: Any) -> None:
+    """Check without calling `iter()`, which would draw from the global generator."""
+    cls = type(loader)
+    if getattr(cls, "__iter__", getattr(cls, "__getitem__", None)) is None:
+        raise TypeError(
+            f"loader must be a DataLoader or another iterable of batches, not {cls.__name__}"
+        )
+
+
+def is_stock(loader: Any) -> bool:
+    """Whether `loader` is a DataLoader that iterates as torch's does."""
+    cls = type(loader)
+    return (
+        issubclass(cls, DataLoader)
+        and all(getattr(cls, name) is getattr(DataLoader, name) for name in _ITERATION_HOOKS)
+        and not any(isinstance(getattr(cls, name, None), property) for name in _PARTS)
+    )
+
+
+def setting(loader: Any, name: str) -> Any:
+    """A DataLoader argument, or None for any other iterable."""
+    return getattr(loader, name, None) if isinstance(loader, DataLoader) else None
+
+
+def pins(loader: Any) -> bool:
+    return bool(setting(loader, "pin_memory")) and torch.cuda.is_available()
+
+
+def stacks_by_default(loader: DataLoader[Any]) -> bool:
+    return loader.collate_fn is default_collate and loader.batch_sampler is not None
+
+
+def collates_by_default(loader: DataLoader[Any]) -> bool:
+    return loader.collate_fn in (default_collate, data.default_convert)
+
+
+def has_batched_access(dataset: Any) -> bool:
+    """Whether it has a `__getitems__` that does more than fetch item by item."""
+    while type(dataset) is data.Subset:
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))
+
+
+def can_be_probed(loader: DataLoader[Any]) -> bool:
+    """torch treats a DataPipe specially, and would not know it behind a stand-in."""
+    dataset = loader.dataset
+    return not isinstance(dataset, data.IterDataPipe | data.MapDataPipe) and (
+        isinstance(dataset, data.IterableDataset) or hasattr(type(dataset), "__getitem__")
+    )
+
+
+def start_method(loader: DataLoader[Any]) -> str | None:
+    if not loader.num_workers:
+        return None
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
+    return method or multiprocessing.get_all_start_methods()[0]
+
+
+def leaves_batches_alone(loader: Any) -> bool:
+    """Whether a batch is sure to stay as it is while later ones are fetched."""
+    if type(loader) in (list, tuple):
+        return True
+    return is_stock(loader) and (loader.num_workers > 0 or stacks_by_default(loader))
+
+
+def why_no_lookahead(loader: Any) -> str | None:
+    """The reason that fetching a batch early would change the training, if there is one."""
+    if hasattr(loader, "gradient_state"):
+        return "accelerate would see the end of the epoch a batch early"
+    if isinstance(loader, Iterator) and not is_one_shot(loader):
+        return "it is its own iterator, so it may be rewound"
+    parts = [loader, setting(loader, "sampler"), setting(loader, "batch_sampler")]
+    for _ in range(2):  # a sampler is often wrapped in others
+        parts += [getattr(part, "sampler", None) for part in parts]
+    if not setting(loader, "num_workers"):
+        parts.append(setting(loader, "dataset"))
+    if any(hasattr(part, "state_dict") for part in parts):
+        return "its state_dict() would run ahead of the training"
+    return None
+
+
+def is_one_shot(loader: Any) -> bool:
+    """Whether `loader` is an iterator that can only go on from where it stopped."""
+    known = ("builtins", "itertools", DataLoader.__module__)
+    return isinstance(loader, Iterator) and type(loader).__module__ in known
+
+
+def planned_samples(loader: Any) -> int | None:
+    """The samples in an epoch, where torch's own sampler and a fixed batch size decide them."""
+    if is_stock(loader) and loader.batch_size and type(loader.sampler) in _TORCH_SAMPLERS:
+        return len(loader.sampler)
+    return None

@@ -1,0 +1,84 @@
+"""Standing in for the user's loader."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader
+
+_Proxy = TypeVar("_Proxy", bound="LoaderProxy")
+
+
+class LoaderProxy:
+    """Forwards attributes to `__wrapped__`, for reading and for setting.
+
+    A subclass keeps its own state in `__slots__`.
+    """
+
+    __slots__ = ("__weakref__", "__wrapped__")
+    __wrapped__: Any
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Frameworks shard a loader across ranks only if `isinstance` calls it a DataLoader."""
+        return DataLoader if isinstance(self.__wrapped__, DataLoader) else type(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or hasattr(type(self), name):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(type(self), name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(type(self)), *dir(self.__wrapped__)})
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)
+
+    def __bool__(self) -> bool:
+        loader = self.__wrapped__
+        try:
+            return bool(loader)
+        except TypeError:  # a DataLoader over a stream has a `__len__` that raises
+            return True
+
+    def __repr__(self) -> str:
+        return f"<loaderdiag.{type(self).__name__} of {type(self.__wrapped__).__name__}>"
+
+    def __iter__(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def _release(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Stop our workers and free our memory, and close the loader if it can be closed."""
+        self._release()
+        if callable(close := getattr(self.__wrapped__, "close", None)):
+            close()
+
+    def __enter__(self: _Proxy) -> _Proxy:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._release()
+
+
+class IteratorProxy(Iterator[Any]):
+    """Has the loader's length, as a DataLoader's iterator does."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True

@@ -1,0 +1,75 @@
+"""Changing how a DataLoader makes batches, on a copy, so that the user's stays as it was.
+
+The copy shares the sampler and the generator, and torch's own iterator drives it. The order of
+the batches and every random draw are therefore the original's.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import collate as torch_collate
+from torch.utils.data._utils import pin_memory as torch_pin
+
+Stack = Callable[[list[torch.Tensor]], torch.Tensor | None]
+
+
+def shadow(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    # The bare class: a subclass's finaliser or properties must not run for our copy.
+    clone: DataLoader[Any] = object.__new__(DataLoader)
+    vars(clone).update(vars(loader), _iterator=None, **changes)
+    return clone
+
+
+def has_running_workers(loader: DataLoader[Any]) -> bool:
+    """Whether persistent workers were started by iterating over `loader` itself."""
+    return loader._iterator is not None
+
+
+def stop_workers(iterator: Iterator[Any] | None) -> bool:
+    """Stop an iterator's workers now, whoever else holds it. False if that cannot be done."""
+    iterator = getattr(iterator, "__wrapped__", iterator)
+    shutdown = getattr(iterator, "_shutdown_workers", None)
+    if shutdown is not None:
+        shutdown()
+    return shutdown is not None
+
+
+def dead_workers(iterator: Iterator[Any]) -> list[tuple[int, int]]:
+    """The number and exit code of each worker that has crashed."""
+    if getattr(iterator, "_shutdown", False):
+        return []
+    workers = getattr(iterator, "_workers", ())
+    return [(number, worker.exitcode) for number, worker in enumerate(workers) if worker.exitcode]
+
+
+def show_dataset(dataset: Any) -> None:
+    """In a worker: have `get_worker_info().dataset` be `dataset`, not our stand-in for it."""
+    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
+
+
+def pin(batch: Any) -> Any:
+    """Pin a batch as the DataLoader's pinning thread does."""
+    return torch_pin.pin_memory(batch)
+
+
+def route_default_collate(stack: Stack) -> None:
+    """Let `stack` build `default_collate`'s tensors in this worker; None leaves one to torch.
+
+    torch would build each in a fresh segment of /dev/shm. The map is its documented extension
+    point, and an entry that the user has replaced is left alone.
+    """
+
+    def collate_tensors(samples: list[torch.Tensor], **kwargs: Any) -> Any:
+        stacked = stack(samples)
+        return torch_collate.collate_tensor_fn(samples, **kwargs) if stacked is None else stacked
+
+    functions = torch_collate.default_collate_fn_map
+    if functions.get(torch.Tensor) is torch_collate.collate_tensor_fn:
+        functions[torch.Tensor] = collate_tensors
+
+
+def default_collate_is_customised() -> bool:
+    functions = torch_collate.default_collate_fn_map.values()
+    return any(getattr(f, "__module__", None) != torch_collate.__name__ for f in functions)

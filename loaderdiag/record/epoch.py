@@ -1,0 +1,164 @@
+"""The iterator that the user's loop holds. Each part of it that measures is fenced by `try`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from loaderdiag.device.marks import Mark
+from loaderdiag.feed.mover import Parcel
+from loaderdiag.loaders.proxy import IteratorProxy
+from loaderdiag.record import open_steps
+from loaderdiag.record.open_steps import PendingStep, running
+from loaderdiag.record.recorder import EpochMarks, Recorder
+from loaderdiag.record.samples import SampleCounter, shapes_hash
+from loaderdiag.record.surroundings import time_collections
+
+
+class MeasuredEpoch(IteratorProxy):
+    _over = True
+    _stop_timing_gc: Callable[[], object] | None = None
+    _step: PendingStep | None = None
+
+    def __init__(self, recorder: Recorder, resume: bool) -> None:
+        super().__init__(recorder.feeder.loader)
+        self._recorder, self._pid = recorder, os.getpid()
+        start = self._guarded(self._begin)
+        self._feed = recorder.feeder.open(resume)
+        if start is not None:
+            self._guarded(self._opened, start)
+
+    def __next__(self) -> Any:
+        ask = None
+        if not self._over:
+            try:
+                ask = self._ask()
+            except Exception as error:
+                self._give_up(error)
+        try:
+            batch, parcel = self._feed.take()
+        except BaseException as error:
+            if ask is not None:
+                self._guarded(self._end if isinstance(error, StopIteration) else self._failed, ask)
+            raise
+        if ask is not None:
+            try:
+                self._give(ask, batch, parcel)
+            except Exception as error:
+                self._give_up(error)
+        return batch
+
+    def abandon(self, getpid: Any = os.getpid, exiting: Any = sys.is_finalizing) -> None:
+        """End the epoch early. After `break`, the loop's dropping the iterator does this.
+
+        It must not be called `close`, which `yield from` would call on an iterator still in use.
+        """
+        if self._over or exiting() or getpid() != self._pid:
+            return
+        closing = self._guarded(self._cut_short)
+        self._feed.close()
+        if closing is not None:
+            self._guarded(self._end, closing, False)
+        self._leave_step()
+        self._over = True
+
+    __del__ = abandon
+
+    def _guarded(self, measure: Callable[..., Mark | None], *args: Any) -> Mark | None:
+        try:
+            return measure(*args) if self._recorder.faults.note is None else None
+        except Exception as error:
+            self._give_up(error)
+            return None
+
+    def _give_up(self, error: Exception) -> None:
+        self._leave_step()
+        self._recorder.faults.report(error)
+        self._over = True
+
+    def _begin(self) -> Mark:
+        recorder = self._recorder
+        if recorder.timer.searching:
+            recorder.timer.search()
+        self._samples = SampleCounter(self._loader, recorder.count_samples)
+        return recorder.timer.mark()
+
+    def _opened(self, start: Mark) -> None:
+        recorder = self._recorder
+        self._marks = marks = EpochMarks(start)
+        marks.ready = marks.closing = marks.end = recorder.timer.mark()
+        self._index = len(recorder.epochs)
+        recorder.epochs.append(marks)
+        open_steps.exclude(recorder.timer, start, marks.ready)
+        if recorder.surroundings is not None:
+            self._stop_timing_gc = time_collections(self, recorder.surroundings)
+        self._over = False
+
+    def _ask(self) -> Mark | None:
+        recorder = self._recorder
+        step = self._leave_step()
+        if recorder.faults.note is not None:
+            return None
+        recorder.tend()
+        ask = self._marks.closing = self._marks.end = recorder.timer.mark()
+        if step is not None:
+            step.done = ask
+            if running:
+                open_steps.exclude(recorder.timer, step.give, ask)
+        return ask
+
+    def _give(self, ask: Mark, batch: Any, parcel: Parcel) -> None:
+        recorder, feed = self._recorder, self._feed
+        timer = recorder.timer
+        step = PendingStep(timer, self._index, ask, timer.mark(), self._samples.count(batch))
+        if recorder.feeder.gpu is not None:
+            step.costs = feed.held_ns, feed.shutdown_ns, feed.staging_ns
+            step.copies, step.copy_bytes = parcel.copies, parcel.nbytes
+        elif timer.gpu is not None:
+            step.watch = recorder.watcher.watch(batch, timer.gpu)
+        if timer.tunes_shapes:
+            step.shapes = shapes_hash(batch)
+        if running:
+            for other in running:
+                if other.thread == step.thread and other.ask.serial > ask.serial:
+                    other.feeds += (timer,)
+            open_steps.exclude(timer, ask, step.give)
+        self._step = step
+        recorder.pending.append(step)
+        running.append(step)
+
+    def _leave_step(self) -> PendingStep | None:
+        step, self._step = self._step, None
+        if step is not None:
+            if step in running:
+                running.remove(step)
+            if step.watch is not None:
+                step.watch.end()
+        return step
+
+    def _failed(self, ask: Mark) -> None:
+        self._marks.closing = self._marks.end = self._recorder.timer.mark()
+        open_steps.exclude(self._recorder.timer, ask, self._marks.end)
+
+    def _cut_short(self) -> Mark | None:
+        """The mark at which the shutdown begins; None if the epoch was over before now."""
+        step, recorder = self._leave_step(), self._recorder
+        if step is None:
+            return None
+        now = recorder.timer.mark()
+        step.cut_short = True
+        step.done = self._marks.closing = self._marks.end = recorder.end_of_open_step(step, now)
+        if step.done is not now:
+            return None
+        open_steps.exclude(recorder.timer, step.give, now)
+        return now
+
+    def _end(self, closing: Mark, complete: bool = True) -> None:
+        marks = self._marks
+        marks.closing, marks.end, marks.complete = closing, self._recorder.timer.mark(), complete
+        open_steps.exclude(self._recorder.timer, closing, marks.end)
+        if self._stop_timing_gc is not None:
+            self._stop_timing_gc()
+        self._over = True

@@ -1,0 +1,101 @@
+"""Steps whose marks the device has yet to reach, and the ones that are running right now.
+
+Several wrapped loaders can be in a step at once. One rule sorts them out: whatever another loader
+begins and ends inside my step, be it a fetch or a whole step, is not my compute. So validation in
+mid-epoch drops out entirely, while under `zip` two loaders share a step and each loses only the
+other's wait.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from loaderdiag.device.marks import Mark
+from loaderdiag.trace.model import UNKNOWN, Step
+
+if TYPE_CHECKING:
+    from loaderdiag.record.own_copies import Watch
+    from loaderdiag.record.timer import Timer
+
+Span = tuple[Mark, Mark]
+
+
+class PendingStep:
+    """Most steps need few of these fields, and a default on the class costs them nothing."""
+
+    # Held, shutdown and staging time, as in `Step`.
+    costs = 0, 0, 0
+    copies: Sequence[Span] | None = None
+    copy_bytes = shapes = 0
+    watch: Watch | None = None
+    done: Mark | None = None
+    cut_short = False
+    # When wrappers are stacked, the outer ones, whose steps are this one's too.
+    feeds: tuple[Timer, ...] = ()
+
+    def __init__(self, timer: Timer, epoch: int, ask: Mark, give: Mark, samples: int) -> None:
+        # The timer stands for the loader. Holding the recorder would make a cycle, and its workers
+        # would then live until the garbage collector came by.
+        self.timer, self.epoch, self.ask, self.give = timer, epoch, ask, give
+        self.samples = samples
+        self.thread = threading.get_ident()
+        self.nested: list[Span] = []
+        self.sections: list[tuple[str, Mark, Mark]] = []
+
+    def is_resolved(self) -> bool:
+        return self.done is not None and self.done.event is None and self.give.event is None
+
+    def row(self, done: Mark, cut_short: bool) -> Step:
+        ask, give, watch = self.ask, self.give, self.watch
+        copies = watch.copies if watch else self.copies
+        return Step(
+            self.epoch,
+            ask.host_ns,
+            give.host_ns,
+            done.host_ns,
+            ask.device_ns,
+            give.device_ns,
+            done.device_ns,
+            self.samples,
+            *self.costs,
+            copies[0][0].device_ns if copies else 0,
+            copies[-1][1].device_ns if copies else 0,
+            UNKNOWN if copies is None else _total_ns(copies),
+            watch.nbytes if watch else self.copy_bytes,
+            _total_ns(watch.inline) if watch else 0,
+            watch.unseen_bytes if watch else 0,
+            _total_ns(self.nested) if self.nested else 0,
+            cut_short,
+            self.shapes,
+        )
+
+
+def _total_ns(spans: Sequence[Span]) -> int:
+    total = 0
+    for start, end in spans:
+        total += max(0, end.device_ns - start.device_ns)
+    return total
+
+
+running: list[PendingStep] = []
+
+if hasattr(os, "register_at_fork"):  # a section in a dataset must not reach CUDA from a worker
+    os.register_at_fork(after_in_child=running.clear)
+
+
+def exclude(owner: Timer, start: Mark, end: Mark) -> None:
+    """Take a finished stretch of `owner`'s out of the other running steps that contain it."""
+    thread = threading.get_ident()
+    for step in running:
+        if step.thread != thread or owner in step.feeds or step.give.serial > start.serial:
+            continue
+        nested, sections = step.nested, step.sections
+        while sections and sections[-1][1].serial > start.serial:
+            sections.pop()
+        while nested and nested[-1][0].serial >= start.serial:
+            nested.pop()
+        joins = nested and nested[-1][1].serial >= start.serial
+        nested.append((nested.pop()[0] if joins else start, end))

@@ -1,0 +1,178 @@
+"""The main process's side: fitting the probes to a loader, and collecting what they send."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+import sys
+import threading
+import time
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from loaderdiag.device import host
+from loaderdiag.feed.ring.loan import Detour, Loan
+from loaderdiag.feed.routes import Pack
+from loaderdiag.loaders import facts, shadow
+from loaderdiag.record.faults import Faults
+from loaderdiag.record.probes import contents, stand_ins, system, transforms, watchdog
+from loaderdiag.record.probes.board import Board
+from loaderdiag.record.probes.envelope import Envelope
+from loaderdiag.record.probes.probe import Probe
+from loaderdiag.trace.probed import IN_PROCESS, Batch, LoaderFacts, Probed
+from loaderdiag.trace.tables import table
+
+
+class Probes:
+    def __init__(self, late_s: float | None) -> None:
+        self.late_s = late_s
+        self.faults, self.barked = Faults(), threading.Event()
+        self.rows = array("q")
+        self.probed: Probed | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Probes, (self.late_s,)
+
+    def attach(self, loader: DataLoader[Any], pack: Pack | None) -> DataLoader[Any]:
+        workers, dataset = loader.num_workers, loader.dataset
+        in_shm = 0 if pack else workers * (loader.prefetch_factor or 0)
+        if (planned := facts.planned_samples(loader)) and loader.batch_size:
+            in_shm = min(in_shm, -(-planned // loader.batch_size))
+        probe = Probe(dataset, Board(workers), in_shm)
+        if not workers:
+            probe.start(IN_PROCESS)
+        stand_in = stand_ins.BatchedItems if facts.has_batched_access(dataset) else stand_ins.Items
+        collate = stand_ins.Collate(probe, loader.collate_fn)
+        batched = loader.batch_sampler is not None
+        sampler = "batch_sampler" if batched else "sampler"
+        return shadow.shadow(
+            loader,
+            dataset=(stand_ins.Stream if isinstance(dataset, IterableDataset) else stand_in)(probe),
+            collate_fn=stand_ins.Seal(probe, pack(collate) if pack else collate, batched),
+            worker_init_fn=stand_ins.WorkerStart(probe, loader.worker_init_fn),
+            **{sampler: stand_ins.Sampler(getattr(loader, sampler))},
+        )
+
+    def iterate(self, original: DataLoader[Any], attached: DataLoader[Any]) -> Iterator[Any]:
+        if self.probed is None:
+            self.probed = Probed(_describe(original), shm_free_bytes=system.shm_free_bytes())
+        return _Unwrapping(self, self.probed, attached)
+
+    def snapshot(self) -> Probed | None:
+        if self.probed is None or not self.rows:
+            return None
+        parts = {
+            f.name: copy.copy(getattr(self.probed, f.name)) for f in dataclasses.fields(Probed)
+        }
+        return Probed(**{**parts, "batches": table(Batch, self.rows[:])})
+
+
+def _describe(loader: DataLoader[Any]) -> LoaderFacts:
+    sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
+    return LoaderFacts(
+        iterable=isinstance(loader.dataset, IterableDataset),
+        batched_access=facts.has_batched_access(loader.dataset),
+        tensor_dataset=type(transforms.inner_datasets(loader.dataset)[-1]) is TensorDataset,
+        collate_name=None
+        if facts.collates_by_default(loader)
+        else transforms.name_of(loader.collate_fn),
+        sampler_name=type(loader.sampler if sampler is None else sampler).__name__,
+        start_method=facts.start_method(loader),
+        prefetch_factor=loader.prefetch_factor,
+        pin_memory=loader.pin_memory,
+        in_order=getattr(loader, "in_order", True),
+    )
+
+
+class _Unwrapping(Iterator[Any]):
+    """Yields what the DataLoader would have, and files the envelopes."""
+
+    _watchdog: watchdog.Watchdog | None = None
+    _finished = True
+
+    def __init__(self, probes: Probes, probed: Probed, loader: Any) -> None:
+        self._probes, self._probed, self._pid = probes, probed, os.getpid()
+        self._board: Board = loader.collate_fn.probe.board
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._sampler_ns: list[int] = sampler.spent_ns
+        self._pins = facts.pins(loader)
+        self.__wrapped__ = iter(loader)
+        self._cpu_ns = time.process_time_ns()
+        self._finished = False
+        if probes.late_s is not None and not probes.barked.is_set():
+            try:
+                self._watchdog = watchdog.Watchdog(self._board, probes.late_s, probes.barked)
+            except RuntimeError as error:  # no thread could be started
+                probes.faults.report(error)
+
+    def __next__(self) -> Any:
+        dog, sampler_ns, ask_ns = self._watchdog, self._sampler_ns[0], host.now_ns()
+        if dog is not None:
+            dog.waiting = time.monotonic(), threading.get_ident()
+        try:
+            envelope: Envelope = next(self.__wrapped__)
+        except StopIteration:
+            self._finished = True
+            self._count_cpu()
+            self.finish()
+            raise
+        except RuntimeError:
+            self._report_deaths()
+            raise
+        finally:
+            if dog is not None:
+                dog.waiting = None
+        waited = ask_ns, host.now_ns(), self._sampler_ns[0] - sampler_ns
+        if self._probes.faults.note is None:
+            try:
+                self._file(envelope, waited)
+            except Exception as error:
+                self._probes.faults.report(error)
+        return envelope.batch
+
+    def _file(self, envelope: Envelope, waited: tuple[int, ...]) -> None:
+        self._probes.rows.fromlist([*envelope.made, *envelope.travel, *envelope.pinning, *waited])
+        if not (extras := envelope.extras):
+            return
+        probed, worker = self._probed, envelope.made[0]
+        self._count_cpu()
+        if "usage" in extras:
+            probed.usage.append(extras["usage"])
+        if "process" in extras:
+            probed.processes.append(extras["process"])
+        if "fingerprints" in extras:
+            probed.fingerprints[worker] = extras["fingerprints"]
+        for place, ns in extras.get("profile", {}).items():
+            probed.profile_ns[place] = probed.profile_ns.get(place, 0) + ns
+        if "fields" in extras and not probed.fields:
+            probed.fields = extras["fields"]
+            if self._pins and not isinstance(envelope.batch, Loan | Detour):
+                arrived = contents.describe(envelope.batch, ask_pinned=True)
+                pinned = {field.name: field.pinned for field in arrived}
+                probed.fields = [f._replace(pinned=pinned.get(f.name)) for f in probed.fields]
+
+    def _count_cpu(self) -> None:
+        before_ns, self._cpu_ns = self._cpu_ns, time.process_time_ns()
+        self._probed.main_cpu_ns += self._cpu_ns - before_ns
+
+    def _report_deaths(self) -> None:
+        if not self._finished:
+            for worker, exit_code in shadow.dead_workers(self.__wrapped__):
+                self._finished = True
+                watchdog.report_death(self._board, worker, exit_code)
+
+    def finish(self, getpid: Any = os.getpid, exiting: Any = sys.is_finalizing) -> None:
+        """torch may have raised its error for a dead worker anywhere in the loop's body."""
+        if exiting() or getpid() != self._pid:
+            return
+        self._report_deaths()
+        self._finished = True
+        dog, self._watchdog = self._watchdog, None
+        if dog is not None:
+            dog.stop()
+
+    __del__ = finish

@@ -1,0 +1,109 @@
+"""What the loader's copy has in place of the user's dataset, sampler and hooks."""
+
+from collections.abc import Callable, Iterator
+from operator import length_hint
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset
+
+from loaderdiag.device import host
+from loaderdiag.loaders import shadow
+from loaderdiag.record.probes.envelope import Envelope
+from loaderdiag.record.probes.probe import Calls, Probe
+
+
+class _StandIn:
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+
+    def __len__(self) -> int:
+        return len(self._probe.dataset)
+
+    def __repr__(self) -> str:  # torch names the dataset in its warnings
+        return repr(self._probe.dataset)
+
+
+class Items(_StandIn, Dataset[Any]):
+    def __getitem__(self, index: Any) -> Any:
+        return self._probe.load(self._probe.dataset, [index])[0]
+
+    def __getitems__(self, indices: Any) -> Any:
+        return self._probe.load(self._probe.dataset, indices)
+
+
+class BatchedItems(Items):
+    def __getitems__(self, indices: Any) -> Any:
+        self._probe.batched_count = length_hint(indices) or 1
+        return self._probe.load(Calls(self._probe.dataset.__getitems__), [indices])[0]
+
+
+class Stream(_StandIn, IterableDataset[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        self._probe.restart_stream()
+        return _StreamItems(self._probe, iter(self._probe.dataset))
+
+
+class _StreamItems(Iterator[Any]):
+    """Not a generator, which an exception would end."""
+
+    def __init__(self, probe: Probe, items: Iterator[Any]) -> None:
+        self._load, self._items, self._position = probe.load_next, items, -1
+
+    def __next__(self) -> Any:
+        self._position += 1
+        return self._load(self._items, self._position)
+
+
+class Sampler:
+    """Runs in the main process."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self.spent_ns = [0]
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Draws(iter(self._sampler), self.spent_ns)
+
+
+class _Draws(Iterator[Any]):
+    def __init__(self, draws: Iterator[Any], spent_ns: list[int]) -> None:
+        self._draws, self._spent_ns = draws, spent_ns
+
+    def __next__(self) -> Any:
+        start_ns = host.now_ns()
+        indices = next(self._draws)
+        self._spent_ns[0] += host.now_ns() - start_ns
+        return indices
+
+
+class Collate:
+    def __init__(self, probe: Probe, collate: Callable[[Any], Any]) -> None:
+        self._probe, self._collate = probe, collate
+
+    def __call__(self, samples: Any) -> Any:
+        return self._probe.collate(self._collate, samples)
+
+
+class Seal:
+    """The outermost collate function. The ring's packer may stand between it and `Collate`."""
+
+    def __init__(self, probe: Probe, make: Callable[[Any], Any], batched: bool) -> None:
+        self.probe, self._make, self._batched = probe, make, batched
+
+    def __call__(self, samples: Any) -> Envelope:
+        return self.probe.seal(self._make, samples, self._batched)
+
+
+class WorkerStart:
+    def __init__(self, probe: Probe, inner: Callable[[int], None] | None) -> None:
+        self._probe, self._inner = probe, inner
+
+    def __call__(self, worker: int) -> None:
+        shadow.show_dataset(self._probe.dataset)
+        self._probe.start(worker)
+        self._probe.board.offer_stack()
+        if self._inner is not None:
+            self._inner(worker)

@@ -1,0 +1,83 @@
+"""Saying what the workers are doing when a batch is very late, or were doing when one died."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from loaderdiag.errors import warn
+from loaderdiag.record.probes import board, system
+
+_FRAMES = 8
+_MACHINERY = (str(Path(__file__).parents[2]), os.path.join("torch", "utils", "data", "_utils"))
+
+
+class Watchdog:
+    """A thread for one epoch. It holds neither the loader nor any lock, and never calls CUDA."""
+
+    def __init__(self, shared: board.Board, late_s: float, barked: threading.Event) -> None:
+        # Since when, on which thread, the loop has been waiting.
+        self.waiting: tuple[float, int] | None = None
+        self._board, self._late_s, self._barked = shared, late_s, barked
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="loaderdiag watchdog", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(min(self._late_s / 4, 5)) and not self._barked.is_set():
+            waiting = self.waiting
+            if waiting and (waited_s := time.monotonic() - waiting[0]) > self._late_s:
+                self._barked.set()
+                lines = [f"A batch is {waited_s:.1f} s late. Nothing is being stopped."]
+                warn("\n".join(lines + self._describe(waiting[1])))
+
+    def _describe(self, thread: int) -> list[str]:
+        shared, lines = self._board, []
+        for worker in range(shared.workers):
+            row = shared.row(worker)
+            lines.append(f"Worker {worker} (pid {row[board.PID]}) is {_activity(row)}.")
+            try:
+                if row[board.STAGE] != board.IDLE:
+                    lines += _indented(shared.stack_of(row[board.PID]))
+            except OSError:
+                lines.append("  It has exited.")
+        if not any(shared.row(worker)[board.STAGE] for worker in range(shared.workers)):
+            doing = "waiting" if shared.workers else _activity(shared.row(0))
+            stack = traceback.extract_stack(sys._current_frames().get(thread))
+            frames = [f'File "{f.filename}", line {f.lineno} in {f.name}' for f in reversed(stack)]
+            lines += [f"The main process is {doing}.", *_indented(frames)]
+        return lines
+
+
+def report_death(shared: board.Board, worker: int, exit_code: int) -> None:
+    row, free = shared.row(worker), system.shm_free_bytes()
+    memory = f"{row[board.MEMORY] / 1e6:,.0f} MB" if row[board.MEMORY] else "not measured"
+    shm = "not measured" if free is None else f"{free / 1e6:,.0f} MB"
+    warn(
+        f"Worker {worker} (pid {row[board.PID]}) died with exit code {exit_code} while "
+        f"{_activity(row)}. Its memory when last sampled: {memory}. Free in /dev/shm: {shm}."
+    )
+
+
+def _activity(row: memoryview) -> str:
+    index = row[board.INDEX]
+    item = f"item {index}" if index >= 0 else "an item"
+    if not row[board.PID]:
+        return "starting"
+    return {
+        board.IDLE: "between batches",
+        board.LOADING: f"loading {item}",
+        board.COLLATING: f"collating the batch that ends with {item}",
+    }[row[board.STAGE]]
+
+
+def _indented(frames: list[str]) -> list[str]:
+    shown = [frame for frame in frames if not any(part in frame for part in _MACHINERY)]
+    return [f"  {frame}" for frame in shown[:_FRAMES]]

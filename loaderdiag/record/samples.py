@@ -1,0 +1,82 @@
+"""How many samples a batch holds, and of what shape."""
+
+from collections.abc import Callable, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaderdiag.device import stored
+from loaderdiag.loaders import facts
+from loaderdiag.trace.model import UNKNOWN
+
+_FIELDS_TO_ASK = 6
+_ARRAYS = (torch.Tensor, np.ndarray)
+
+
+class SampleCounter:
+    """For one epoch. It trusts the user's function, then the sampler, then the batch's shapes."""
+
+    def __init__(self, loader: Any, users: Callable[[Any], int] | None) -> None:
+        self._users = users
+        self._batch_size: int | None = facts.setting(loader, "batch_size")
+        # A filter in the collate function or out-of-order delivery leaves the total as it is.
+        self._left = facts.planned_samples(loader)
+
+    def count(self, batch: Any) -> int:
+        if self._users is not None:
+            return int(self._users(batch))
+        if self._left and self._batch_size:
+            count = min(self._left, self._batch_size)
+            self._left -= count
+            return count
+        lengths = set(_lengths(batch))
+        if self._batch_size in lengths:
+            return self._batch_size
+        if len(lengths) != 1 or (self._batch_size and max(lengths) > self._batch_size):
+            return UNKNOWN
+        return lengths.pop()
+
+
+def shapes_hash(batch: Any) -> int:
+    """Of the tensors that could be a convolution's input. Never 0."""
+    return (
+        hash(tuple(tensor.shape for _, tensor in stored.tensors(batch) if tensor.dim() >= 3)) or 1
+    )
+
+
+def _lengths(node: Any) -> list[int]:
+    """The length that each of the first few fields suggests; UNKNOWN where one contradicts all."""
+    if isinstance(node, _ARRAYS):
+        return [_length(node)]
+    named = not isinstance(node, list | tuple) and isinstance(node, Mapping)
+    lengths = []
+    for _, value in islice(stored.items(node) or (), _FIELDS_TO_ASK):
+        found = [_length(value)] if isinstance(value, _ARRAYS) else _field_lengths(value)
+        # A scalar under a name is a fact about the whole batch.
+        if not (named and found == [UNKNOWN] and not _is_container(value)):
+            lengths += found
+    return lengths
+
+
+def _length(array: Any) -> int:
+    try:
+        return int(array.shape[0])
+    except IndexError:
+        return UNKNOWN
+    except RuntimeError:  # a nested tensor has no shape
+        return int(array.size(0))
+
+
+def _field_lengths(value: Any) -> list[int]:
+    if not isinstance(value, list | tuple):
+        return _lengths(value) or [UNKNOWN]
+    if value and not (isinstance(value[0], _ARRAYS) or _is_container(value[0])):
+        return [len(value)]
+    # One entry for each sample, or several whole batches: nothing tells which.
+    return [UNKNOWN]
+
+
+def _is_container(value: Any) -> bool:
+    return stored.items(value) is not None

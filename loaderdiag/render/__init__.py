@@ -1,0 +1,1 @@
+"""Figures as text and pictures. Nothing is decided here."""

@@ -1,0 +1,119 @@
+"""The timeline's window: what the host, the copy stream and the GPU did during a few steps."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from loaderdiag.analysis.accounting import Books
+from loaderdiag.analysis.inside import Inside
+from loaderdiag.render.words import PARTS, STAGES
+from loaderdiag.trace.model import UNKNOWN
+
+HOST_WAIT = ("host waits", "#F2B999")
+HOST_CODE = ("host runs the step", "#A9D3EE")
+
+_MAX_OUTLINED = 60
+_MAX_WORKER_LANES = 32
+_DARK = (PARTS["compute"][1], STAGES["items"][1])
+
+
+class _Lanes:
+    def __init__(self, axes: Axes, books: Books, window: range) -> None:
+        self.axes, self.names = axes, list[str]()
+        self._window = window
+        self._origin = books.ask[window.start]
+        self.length_ms = max(
+            (books.done[window.start : window.stop].max() - self._origin) / 1e6, 1e-3
+        )
+
+    def begin(self, name: str) -> None:
+        self.names.append(name)
+
+    def bars(self, starts: Any, lengths: Any, colour: str, numbers: Any = None) -> None:
+        lefts, widths = (starts - self._origin) / 1e6, lengths / 1e6
+        steps = np.flatnonzero((widths > 0) & (lefts + widths > 0) & (lefts < self.length_ms))
+        lefts, widths, numbered = lefts[steps], widths[steps], numbers is not None
+        outlined = numbered and len(self._window) <= _MAX_OUTLINED
+        lane = len(self.names) - 1
+        self.axes.broken_barh(
+            list(zip(lefts, widths, strict=True)),
+            (lane - 0.36, 0.72),
+            facecolor=colour,
+            edgecolor="white" if outlined else colour,
+            linewidth=0.5 if len(self._window) <= _MAX_OUTLINED else 0,
+            rasterized=len(steps) > 2000,
+        )
+        if not numbered:
+            return
+        ink = "white" if colour in _DARK else "black"
+        rights = np.minimum(lefts + widths, self.length_ms)
+        lefts = np.maximum(lefts, 0)
+        for index in np.flatnonzero(
+            rights - lefts > 0.009 * len(str(len(starts))) * self.length_ms
+        ):
+            middle = (lefts[index] + rights[index]) / 2
+            self.axes.text(
+                middle,
+                lane,
+                str(numbers[steps[index]]),
+                ha="center",
+                va="center",
+                color=ink,
+                fontsize=8,
+            )
+
+
+def worker_lanes(books: Books, inside: Inside | None) -> int:
+    return min(books.trace.setup.num_workers or 1, _MAX_WORKER_LANES) if inside else 0
+
+
+def _draw_workers(lanes: _Lanes, books: Books, inside: Inside) -> None:
+    """A batch carries the number of the step that waited for it."""
+    for worker in range(worker_lanes(books, inside)):
+        lanes.begin(f"worker {worker}" if books.trace.setup.num_workers else "loading")
+        own = inside.batches["worker"].clip(0) == worker
+        batches = inside.batches[own]
+        for start, end, stage in (
+            ("start_ns", "items_end_ns", "items"),
+            ("collate_start_ns", "collate_end_ns", "collate"),
+            ("send_start_ns", "send_end_ns", "handover"),
+        ):
+            numbers = inside.step_of[own] if stage == "items" else None
+            lanes.bars(batches[start], batches[end] - batches[start], STAGES[stage][1], numbers)
+
+
+def draw(axes: Axes, books: Books, inside: Inside | None, window: range) -> None:
+    lanes, steps, timing = _Lanes(axes, books, window), books.steps, books.trace.setup.timing
+    colours = {part: colour for part, (_, colour) in PARTS.items()}
+    numbers = np.arange(len(steps))
+    if inside is not None:
+        _draw_workers(lanes, books, inside)
+    if timing != "host":
+        lanes.begin("host")
+        lanes.bars(steps["ask_ns"] + steps["held_ns"], books.host_wait, HOST_WAIT[1])
+        lanes.bars(steps["give_ns"] - steps["staging_ns"], steps["staging_ns"], colours["copy"])
+        lanes.bars(steps["give_ns"], steps["done_ns"] - steps["give_ns"], HOST_CODE[1], numbers)
+    if timing == "events":
+        lanes.begin("copy stream" if books.trace.setup.moves_batches else "your copies")
+        length = steps["copy_end_ns"] - steps["copy_start_ns"]
+        sampled_out = steps["copy_ns"] == UNKNOWN  # drawn from the estimate
+        starts = np.where(sampled_out, books.give, steps["copy_start_ns"])
+        lanes.bars(starts, np.where(sampled_out, books.transfer, length), colours["copy"])
+    if timing != "none":
+        lanes.begin("GPU" if timing == "events" else "host")
+        at = books.ask
+        for part, length in (
+            ("startup", books.startup),
+            ("data_stall", books.stall),
+            ("copy", books.copy),
+            ("compute", books.compute),
+            ("other", books.warmup + books.nested),
+        ):
+            lanes.bars(at, length, colours[part], numbers if part == "compute" else None)
+            at = at + length
+    axes.set_yticks(range(len(lanes.names)), lanes.names)
+    margin = 0.5 if len(lanes.names) > 1 else 0.9
+    axes.set(xlim=(0, lanes.length_ms), ylim=(len(lanes.names) - 1 + margin, -margin), xlabel="ms")
+    title = f"Steps {window[0]:,} to {window[-1]:,}" if len(window) > 1 else f"Step {window[0]:,}"
+    axes.set_title(title, loc="left", fontsize=11)

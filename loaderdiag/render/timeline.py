@@ -1,0 +1,171 @@
+"""The figure: epochs, the stall of every step, and a window on a few steps.
+
+It uses no pyplot and sets no rcParams, so it needs no display and leaves the user's plots alone.
+"""
+
+import io
+import textwrap
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
+from matplotlib.text import Text
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from loaderdiag.analysis.accounting import Books
+from loaderdiag.analysis.inside import Inside
+from loaderdiag.render import batch_cost, lanes, words
+from loaderdiag.render.words import PARTS
+
+_MAX_EPOCH_BARS = 12
+_MAX_STEP_BARS = 400
+_WINDOW_STEPS = 8
+
+
+def picture(
+    books: Books, inside: Inside | None, summary: dict[str, Any], window: range | None, suffix: str
+) -> bytes:
+    stream = io.BytesIO()
+    draw(books, inside, summary, window).savefig(stream, format=suffix, dpi=130, facecolor="white")
+    return stream.getvalue()
+
+
+def draw(
+    books: Books, inside: Inside | None, summary: dict[str, Any], window: range | None
+) -> Figure:
+    bars = min(max(len(books.epochs), 1), _MAX_EPOCH_BARS)
+    heights = [0.35 + 0.24 * bars, 1.7, 1.4 + 0.25 * lanes.worker_lanes(books, inside)]
+    heights += [1.4] * (inside is not None)
+    figure = Figure(
+        figsize=(10, sum(heights) + 0.8 * len(heights) + 0.8),
+        layout="constrained",
+        facecolor="white",
+    )
+    FigureCanvasAgg(figure)
+    top, middle, bottom, *extra = figure.subplots(len(heights), 1, height_ratios=heights)
+    title = textwrap.shorten(words.headline(summary), 200, placeholder="...")
+    figure.suptitle(f"{textwrap.fill(title, 100)}\n{words.totals(summary)}", x=0.01, ha="left")
+
+    _draw_epochs(top, summary["epochs"])
+    if len(books.steps):
+        window = window or _typical_window(books)
+        _draw_stalls(middle, books, window)
+        lanes.draw(bottom, books, inside, window)
+    else:
+        for axes in (middle, bottom):
+            axes.set_axis_off()
+        middle.text(0.5, 0.5, "No steps were recorded.", ha="center")
+
+    key = [*PARTS.values(), lanes.HOST_WAIT, lanes.HOST_CODE]
+    if books.trace.setup.timing == "host":
+        key = [entry for part, entry in PARTS.items() if part != "copy"]
+    if inside is not None:
+        batch_cost.draw(extra[0], summary["loader"])
+        key += [words.STAGES[stage] for stage in ("items", "collate", "handover")]
+    handles = [Patch(facecolor=colour, label=label) for label, colour in key]
+    figure.legend(
+        handles=handles,
+        loc="outside lower center",
+        ncols=len(key) if len(key) < 8 else 5,
+        frameon=False,
+    )
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    for text in figure.findobj(Text):
+        text.set(parse_math=False, usetex=False)
+    return figure
+
+
+def _draw_epochs(axes: Axes, epochs: list[dict[str, Any]]) -> None:
+    size = -(-len(epochs) // _MAX_EPOCH_BARS) or 1
+    groups = [range(i, min(i + size, len(epochs))) for i in range(0, len(epochs), size)]
+    seconds = np.array(
+        [
+            [np.mean([epochs[i]["breakdown_s"][part] or 0 for i in group]) for part in PARTS]
+            for group in groups
+        ]
+    ).reshape(-1, len(PARTS))
+    lefts, longest = np.cumsum(seconds, axis=1) - seconds, seconds.sum(axis=1).max(initial=0)
+    for column, (part, (_, colour)) in enumerate(PARTS.items()):
+        widths = seconds[:, column]
+        bars = axes.barh(range(len(groups)), widths, left=lefts[:, column], color=colour)
+        labels = [
+            f"{width / total:.0%}" if width > 0.05 * longest else ""
+            for width, total in zip(widths, seconds.sum(axis=1), strict=True)
+        ]
+        ink = "white" if part in ("data_stall", "compute") else "black"
+        axes.bar_label(bars, labels, label_type="center", color=ink, fontsize=9)
+    names = [f"epoch {g[0]}" if len(g) == 1 else f"epochs {g[0]}-{g[-1]}" for g in groups]
+    axes.set_yticks(range(len(groups)), names)
+    axes.set_ylim(max(len(groups), 1) - 0.4, -0.6)
+    axes.set_xlim(0, longest * 1.01 or 1)
+    axes.set_xlabel("seconds" if size == 1 else "seconds, mean of the epochs in a bar")
+    axes.set_title("Where each epoch went", loc="left", fontsize=11)
+
+
+def _draw_stalls(axes: Axes, books: Books, window: range) -> None:
+    steps, timed = len(books.steps), books.trace.setup.timing != "none"
+    size = -(-steps // _MAX_STEP_BARS)
+    starts = np.arange(0, steps, size)
+    edges = np.append(starts, steps) - 0.5
+
+    def means_ms(values: Any) -> Any:
+        return np.add.reduceat(values, starts) / np.diff(edges) / 1e6
+
+    stall = books.stall if timed else np.where(books.is_first, 0, books.host_wait)
+    layers = [(stall, PARTS["data_stall"] if timed else lanes.HOST_WAIT)]
+    layers += [(books.copy, PARTS["copy"]), (books.startup, PARTS["startup"])]
+    floor = np.zeros(len(starts))
+    for values, (_, colour) in layers:
+        ceiling = floor + means_ms(values)
+        axes.stairs(ceiling, edges, baseline=floor, fill=True, color=colour, linewidth=0)
+        floor = ceiling
+    worst_ms = np.maximum.reduceat(stall + books.copy, starts) / 1e6
+    if size > 1:
+        middles = (edges[:-1] + edges[1:]) / 2
+        label = f"worst of {size:,} (bars: mean)"
+        axes.plot(middles, worst_ms, ".", markersize=3, color="#7A3600", label=label)
+    step_ms = np.median(books.compute[books.is_steady]) / 1e6 if timed else 0.0
+    if step_ms:
+        label = f"typical compute, {words.duration(step_ms / 1e3)}"
+        axes.axhline(step_ms, color=PARTS["compute"][1], linestyle="--", linewidth=1, label=label)
+    # Start-up can be a thousand steps long, and would flatten everything else.
+    axes.set_ylim(0, 1.3 * max(worst_ms.max(), step_ms) or 1)
+    if worst_ms.max() > 20 * (usual_ms := max(step_ms, float(np.median(worst_ms)))) > 0:
+        axes.set_yscale("symlog", linthresh=usual_ms)
+        axes.set_ylim(0, 4 * worst_ms.max())
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+    width = max(len(window), steps / 300)
+    frame = Rectangle((window.start - 0.5, 0), width, 1, fill=False, edgecolor="black", zorder=3)
+    frame.set(transform=axes.get_xaxis_transform(), linewidth=0.8, label="shown below")
+    axes.add_patch(frame)
+    axes.set_xlim(-0.5, steps - 0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.set(xlabel="step", ylabel="ms")
+    cut_off = " (start-up is cut off)" * bool(floor.max() > axes.get_ylim()[1])
+    title = f"{'Stall' if timed else 'Host wait'} for each step{cut_off}"
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.legend(
+        loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, fontsize=8, borderpad=0
+    )
+
+
+def _typical_window(books: Books) -> range:
+    """A few steps of one epoch, around a stall that is large but not a freak."""
+    candidates = np.flatnonzero(books.is_steady & ~books.is_first)
+    if not len(candidates):
+        return range(min(len(books.steps), _WINDOW_STEPS))
+    lost = (books.stall + books.copy)[candidates]
+    order = np.argsort(lost, kind="stable")
+    # Half of all the lost time is in smaller stalls than this one.
+    median = np.searchsorted(np.cumsum(lost[order]), lost.sum() / 2)
+    centre = int(candidates[order[max(median, len(order) // 2)]])
+    epoch = books.steps["epoch"][centre]
+    first, stop = int(books.bounds[epoch]), int(books.bounds[epoch + 1])
+    first = int(candidates[np.searchsorted(candidates, first)])
+    start = max(first, min(centre - _WINDOW_STEPS // 2, stop - _WINDOW_STEPS))
+    return range(start, min(start + _WINDOW_STEPS, stop))

@@ -1,0 +1,82 @@
+"""Wording and units that the text and the picture share."""
+
+from typing import Any
+
+from loaderdiag.analysis.verdict import MIN_STEPS
+
+NOT_MEASURED = "not measured"
+
+# One colour for each part in every picture, from Okabe and Ito's palette for colour-blind readers.
+PARTS = {
+    "startup": ("start-up", "#CC79A7"),
+    "data_stall": ("data stall", "#D55E00"),
+    "copy": ("copy", "#F0C419"),
+    "compute": ("compute", "#0072B2"),
+    "other": ("other", "#A0A0A0"),
+}
+STAGES = {
+    "sampler": ("sampler", "#444444"),
+    "items": ("items", "#009E73"),
+    "collate": ("collate", "#A6DFC8"),
+    "handover": ("hand-over", "#6A51A3"),
+}
+
+
+def printable(text: str) -> str:
+    """A user's text without the control characters that a terminal or an SVG would act on."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return NOT_MEASURED
+    if seconds >= 7200:
+        return f"{seconds / 3600:.1f} h"
+    if seconds >= 600:
+        return f"{seconds / 60:.1f} min"
+    for unit, size in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
+        if seconds >= 0.9995 * size:
+            return f"{seconds / size:.3g} {unit}"
+    return "0 s"
+
+
+def size(nbytes: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= 0.9995 * scale:
+            return f"{nbytes / scale:.3g} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def headline(summary: dict[str, Any]) -> str:
+    lost = summary["lost_share"] or 0
+    worker = "GPU" if summary["device"].startswith("cuda") else "loop"
+    little = "under 1%" if lost < 0.01 else f"only {lost:.0%}"
+    sentence = {
+        "input": f"Input-bound: the {worker} waits for data {lost:.0%} of the time.",
+        "copy": f"Copy-bound: the GPU waits for data {lost:.0%} of the time, mostly for copies.",
+        "compute": f"Compute-bound: the {worker} waits for data {little} of the time.",
+        "launch": "Launch-bound: the host cannot queue kernels as fast as the GPU runs them.",
+        "too-short": f"Too short to judge: a verdict needs {MIN_STEPS} steps after warm-up.",
+        None: "No verdict: this device cannot be timed.",
+    }[summary["verdict"]]
+    return f"[{printable(summary['name'])}] {sentence}" if summary["name"] else sentence
+
+
+def gain(summary: dict[str, Any]) -> str | None:
+    if summary["verdict"] == "too-short" or summary["max_speedup"] is None:
+        return None
+    saved = duration(summary["lost_share"] * summary["wall_s"])
+    return f"A perfect loader would save at most {saved} ({summary['max_speedup']:.2f}x the speed)."
+
+
+def totals(summary: dict[str, Any]) -> str:
+    rate = summary["samples_per_s"]
+    speed = "" if rate is None else f", {rate:,.{0 if rate >= 100 else 1}f} samples/s"
+    return (
+        f"{count(len(summary['epochs']), 'epoch')}, {count(summary['steps'], 'step')}, "
+        f"{duration(summary['wall_s'])}{speed} on {summary['device_name'] or summary['device']}"
+    )

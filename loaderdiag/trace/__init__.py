@@ -1,0 +1,1 @@
+"""Raw facts about a run, as plain data."""

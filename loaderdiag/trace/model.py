@@ -1,0 +1,95 @@
+"""What a recorder saw. Nothing here is derived.
+
+Every `*_ns` instant is on the host's monotonic clock. A device instant is the moment the device
+reached the work that the host had queued by then; without a GPU it equals the host's.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from loaderdiag.trace.probed import Probed, Surroundings
+from loaderdiag.trace.tables import Table, table
+
+UNKNOWN = -1
+
+Timing = Literal["host", "events", "none"]
+
+
+class Step(NamedTuple):
+    """One batch: asked for, given to the loop, and done with."""
+
+    epoch: int
+    ask_ns: int
+    give_ns: int
+    done_ns: int
+    device_ask_ns: int
+    device_give_ns: int
+    device_done_ns: int
+    samples: int = UNKNOWN
+    # Parts of the host's time from ask to give that were not a wait for a batch:
+    held_ns: int = 0  # letting earlier copies finish; comes first
+    shutdown_ns: int = 0  # look-ahead met the end of the epoch
+    staging_ns: int = 0  # pinning and queueing a copy; comes last
+    # The batch's host-to-device copies:
+    copy_start_ns: int = 0
+    copy_end_ns: int = 0
+    copy_ns: int = UNKNOWN
+    copy_bytes: int = 0
+    inline_copy_ns: int = 0  # the part of copy_ns that the loop itself put on the step's stream
+    unseen_bytes: int = 0  # watched host tensors that the loop was not seen to copy
+    # Device time inside this step that belongs to another wrapped loader.
+    nested_ns: int = 0
+    # 1 if no request for a batch ended the step, so it may hold time from after the loop.
+    cut_short: int = 0
+    # A hash of the batch's shapes while cudnn.benchmark is on, and otherwise 0.
+    shapes: int = 0
+
+
+class Section(NamedTuple):
+    step: int
+    name: int  # index into Trace.section_names
+    host_ns: int
+    device_ns: int
+
+
+class Utilization(NamedTuple):
+    at_ns: int
+    percent: int
+
+
+class Epoch(NamedTuple):
+    """Device instants: `iter()` ran from start to ready, the shutdown from closing to end."""
+
+    start_ns: int
+    ready_ns: int
+    closing_ns: int
+    end_ns: int
+    complete: bool
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str | None = None
+    device: str = "cpu"
+    device_name: str | None = None
+    timing: Timing = "host"
+    moves_batches: bool = False
+    prefetch: bool = False
+    num_workers: int | None = None
+    persistent_workers: bool | None = None
+    cores: int | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    setup: Setup
+    epochs: list[Epoch]
+    steps: Table
+    sections: Table = field(default_factory=lambda: table(Section))
+    section_names: list[str] = field(default_factory=list)
+    utilization: Table = field(default_factory=lambda: table(Utilization))
+    # (path, reason) to the number of batches that the prefetcher delivered that way.
+    paths: dict[tuple[str, str | None], int] = field(default_factory=dict)
+    probed: Probed | None = None
+    surroundings: Surroundings = field(default_factory=Surroundings)
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,116 @@
+"""What the probes saw inside a DataLoader, and in the processes that run it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from loaderdiag.trace.tables import Table, table
+
+IN_PROCESS = -1
+
+
+class Batch(NamedTuple):
+    """One batch's way to the loop. A stage that it skipped starts and ends at 0."""
+
+    worker: int
+    pid: int
+    ordinal: int  # among the batches that this process has made
+    items: int
+    start_ns: int
+    items_end_ns: int
+    collate_start_ns: int
+    collate_end_ns: int
+    cpu_ns: int
+    slowest_index: int
+    slowest_ns: int
+    send_start_ns: int
+    send_end_ns: int
+    receive_start_ns: int
+    receive_end_ns: int
+    pin_start_ns: int
+    pin_end_ns: int
+    ask_ns: int
+    got_ns: int
+    sampler_ns: int  # in the main process, between ask and got
+
+
+class Usage(NamedTuple):
+    """What the operating system says of one batch. None where it does not say."""
+
+    wall_ns: int
+    run_queue_ns: int | None
+    read_bytes: int | None
+
+
+class ProcessSample(NamedTuple):
+    worker: int
+    pid: int
+    at_ns: int
+    anonymous_bytes: int
+    # Unlike the above, this grows when pages inherited by a fork are copied.
+    private_bytes: int | None
+    descriptors: int | None
+    busy_threads: int | None
+    cores: int
+
+
+class Field(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+    storage_bytes: int  # 0 if an earlier field has the same storage
+    pinned: bool | None = None
+
+
+class Place(NamedTuple):
+    """Where traced time was spent: the user's innermost line, and what it had called."""
+
+    stage: str  # "items" or "collate"
+    file: str | None = None
+    line: int = 0
+    function: str | None = None
+    source: str | None = None
+    library_call: str | None = None
+    transform: str | None = None
+
+
+@dataclass(frozen=True)
+class LoaderFacts:
+    iterable: bool
+    batched_access: bool
+    tensor_dataset: bool
+    # None for torch's default.
+    collate_name: str | None
+    sampler_name: str
+    start_method: str | None
+    prefetch_factor: int | None
+    pin_memory: bool
+    in_order: bool
+
+
+@dataclass
+class Probed:
+    loader: LoaderFacts
+    batches: Table = field(default_factory=lambda: table(Batch))
+    usage: list[Usage] = field(default_factory=list)
+    processes: list[ProcessSample] = field(default_factory=list)
+    fields: list[Field] = field(default_factory=list)
+    profile_ns: dict[Place, int] = field(default_factory=dict)
+    # For an iterable dataset: checksums of each worker's first items.
+    fingerprints: dict[int, list[int]] = field(default_factory=dict)
+    # Of the main process, while an epoch was open.
+    main_cpu_ns: int = 0
+    shm_free_bytes: int | None = None
+
+
+@dataclass
+class Surroundings:
+    """The main process and its machine, whatever the loader."""
+
+    quota_cores: float | None = None
+    throttled_ns: int | None = None
+    ranks_on_node: int = 1
+    debug_modes: list[str] = field(default_factory=list)
+    # The start and the length of each long garbage collection.
+    gc_pauses: list[tuple[int, int]] = field(default_factory=list)
+    main: list[ProcessSample] = field(default_factory=list)

@@ -1,0 +1,101 @@
+"""Are the report's figures true?"""
+
+import time
+from functools import partial
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import loaderdiag
+from benchmarks import models
+from benchmarks.measure import drained_clock, interleave
+
+# Batch size, the loader's milliseconds a batch, whether each step calls .item(), steps.
+LOOPS = [
+    (256, 30, False, 30),
+    (256, 30, True, 20),
+    (256, 120, False, 16),
+    (4, 0, False, 50),
+    (4, 0, True, 50),
+]
+
+
+def _train(batches, item):
+    step, start = models.resnet("resnet50"), drained_clock()
+    for x, y in batches:
+        loss = step((x.cuda(non_blocking=True), y.cuda(non_blocking=True)))
+        if item:
+            loss.item()
+    return drained_clock() - start
+
+
+def _slowly(batch, steps, wait_ms):
+    for _ in range(steps):
+        if wait_ms:
+            time.sleep(wait_ms / 1e3)
+        yield batch
+
+
+def _loss_to_data(batch, wait_ms, item, steps):
+    """The true loss is what the same loop gains with its batches already on the GPU."""
+    resident = [[field.cuda() for field in batch]] * steps
+    _train(resident[:2], item)
+    resident_s, figures = _train(resident, item), {}
+    for label, device in (("device=None", None), ("device='cuda'", "cuda")):
+        loader = loaderdiag.wrap(_slowly(batch, steps, wait_ms), device)
+        wall_s, report = _train(loader, item), loader.report().to_dict()
+        figures[f"{label}: true loss %"] = 100 * (1 - resident_s / wall_s)
+        figures[f"{label}: reported %"] = 100 * report["lost_share"]
+        figures[f"{label}: verdict"] = report["verdict"]
+    return {"host wait %": 100 * report["host_wait_s"] / wall_s, **figures}
+
+
+def loss(repeats, wanted):
+    loops = {}
+    for size, wait_ms, item, steps in LOOPS:
+        batch = [torch.rand(size, 3, 224, 224).pin_memory(), torch.zeros(size).long().pin_memory()]
+        name = f"batch {size}, loader {wait_ms} ms{', .item()' * item}"
+        if wanted(name):
+            loops[name] = partial(_loss_to_data, batch, wait_ms, item, steps)
+    return interleave(loops, repeats)
+
+
+def _copy_time(megabytes, device, pinned):
+    source = torch.empty(megabytes * 250_000, pin_memory=pinned).uniform_()
+    work = torch.rand(6144, 6144, device="cuda")
+
+    def run():
+        loader = loaderdiag.wrap([source] * 10, device)
+        for x in loader:
+            x.cuda()
+            (work @ work).sum().item()
+        return loader.report().to_dict()["copy_total_s"] * 1e6 / 10
+
+    run()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        ours_us = run()
+    copies = [event for event in profiler.events() if "Memcpy HtoD" in event.name]
+    profiler_us = sum(event.device_time for event in copies) / 10
+    return {
+        "torch.profiler us": profiler_us,
+        "reported us": ours_us,
+        "error %": 100 * (ours_us / profiler_us - 1),
+    }
+
+
+def copy(repeats, wanted):
+    ways = {
+        "device='cuda'": ("cuda", False),
+        "own .cuda(), pinned": (None, True),
+        "own .cuda(), pageable": (None, False),
+    }
+    cases = {
+        f"{megabytes} MB, {way}": partial(_copy_time, megabytes, *ways[way])
+        for megabytes in (10, 150)
+        for way in ways
+        if wanted(way)
+    }
+    return interleave(cases, repeats)
+
+
+BENCHMARKS = {"accuracy-loss": loss, "accuracy-copy": copy}

@@ -1,0 +1,190 @@
+"""What measuring adds to a step. Each step ends in `.item()`, so that nothing hides the cost."""
+
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from gallery_cases.case import Items, image_folder
+from torch.utils.data import DataLoader, IterableDataset
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+import loaderdiag
+from benchmarks.measure import interleave
+
+_BLOCKS = 3
+
+
+def make_step(busy_ms, backward, device="cuda"):
+    """A small model, behind a kernel that runs for `busy_ms`."""
+    model = torch.nn.Linear(64, 8).to(device)
+    cycles = round(busy_ms * _cycles_per_ms()) if busy_ms and device == "cuda" else 0
+
+    def step(batch):
+        x, y = batch
+        x, y = x.to(device, non_blocking=True), y.to(device, non_blocking=True)
+        if cycles:
+            torch.cuda._sleep(cycles)
+        loss = torch.nn.functional.cross_entropy(model(x), y)
+        if backward:
+            loss.backward()
+        loss.item()
+
+    return model, step
+
+
+@cache
+def _cycles_per_ms():
+    for _ in range(3):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        torch.cuda._sleep(10**8)
+        torch.cuda.synchronize()
+    return 10**8 / (time.perf_counter() - start) / 1e3
+
+
+def make_loader(steps):
+    batch = [torch.rand(256, 64), torch.zeros(256).long()]
+    if torch.cuda.is_available():
+        batch = [field.pin_memory() for field in batch]
+    return DataLoader([batch] * steps, collate_fn=lambda samples: samples[0])
+
+
+def step_us(batches, step):
+    """The mean, because our housekeeping comes only every so many steps."""
+    instants = []
+    for batch in batches:
+        step(batch)
+        instants.append(time.perf_counter())
+    return (instants[-1] - instants[2]) / (len(instants) - 3) * 1e6
+
+
+def _added(measured_us, bare_us):
+    added_us = statistics.median(a - b for a, b in zip(measured_us, bare_us, strict=True))
+    bare = statistics.median(bare_us)
+    return {"bare step us": bare, "added us": added_us, "added %": 100 * added_us / bare}
+
+
+def _two_events(loader):
+    """The least that any timing of a step on the device can cost."""
+    stream, events = torch.cuda.current_stream(), [torch.cuda.Event(True) for _ in range(2)]
+    events[0].record(stream)
+    for batch in loader:
+        events[1].record(stream)
+        yield batch
+        events[0].record(stream)
+
+
+def _ours(busy_ms, backward, steps, wrap, on="cuda"):
+    """The two loops take turns step by step, so that both meet the same noise."""
+    (_, step), bare = make_step(busy_ms, backward, on), make_loader((_BLOCKS + 1) * steps)
+    loops = [iter(wrap(bare)), iter(bare)]
+    blocks = np.zeros((2, _BLOCKS + 1))
+    for index in range(len(bare)):
+        for which, batches in enumerate(loops):
+            start = time.perf_counter()
+            step(next(batches))
+            blocks[which, index // steps] += (time.perf_counter() - start) * 1e6 / steps
+    return _added(*blocks[:, 1:].tolist())
+
+
+def _traceml(repeats):
+    """TraceML needs its own launcher and cannot be switched off, so it gets its own process."""
+    script = Path(__file__).with_name("under_traceml.py")
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "result.json")
+        launch = "from traceml_ai.launcher.cli import main; main()"
+        command = [sys.executable, "-c", launch, "run", script, "--args", out, str(repeats)]
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        done = subprocess.run(
+            command, cwd=folder, env=env, capture_output=True, text=True, timeout=200
+        )
+        if not out.exists():
+            raise RuntimeError(f"TraceML did not run:\n{done.stdout[-1500:]}{done.stderr[-1500:]}")
+        timings = json.loads(out.read_text())
+    rows = {}
+    for length, runs in timings.items():
+        results = [_added(*run) for run in runs]
+        rows[f"{length}: TraceML"] = {key: [r[key] for r in results] for key in results[0]}
+    return rows
+
+
+# Milliseconds of GPU work, whether there is a backward pass, and the steps in a block.
+LENGTHS = {
+    "tiny forward": (0, False, 640),
+    "5 ms training": (5, True, 32),
+}
+
+
+def gpu(repeats, wanted):
+    ways = {
+        "wrap": {"wrap": loaderdiag.wrap},
+        "wrap, probes=False": {"wrap": partial(loaderdiag.wrap, probes=False)},
+        "wrap, device='cuda'": {"wrap": partial(loaderdiag.wrap, device="cuda")},
+        "two bare events": {"wrap": _two_events},
+    }
+    contenders = {
+        f"{length}: {way}": partial(_ours, *LENGTHS[length], **ways[way])
+        for length in LENGTHS
+        for way in ways
+        if wanted(way)
+    }
+    rows = interleave(contenders, repeats)
+    if wanted("TraceML") and importlib.util.find_spec("traceml_ai"):
+        rows.update(_traceml(repeats))
+    return rows
+
+
+def cpu(repeats, wanted):
+    return interleave({"wrap": partial(_ours, 0, False, 1000, loaderdiag.wrap, on="cpu")}, repeats)
+
+
+def _tiny_item(index):
+    deadline = time.perf_counter() + 20e-6
+    while time.perf_counter() < deadline:
+        pass
+    return index
+
+
+class _TinyStream(IterableDataset):
+    def __iter__(self):
+        return map(_tiny_item, range(100_000))
+
+
+def _slowdown(loader):
+    """Without workers, so that the two can take turns batch by batch and meet the same noise."""
+    loops, seconds = [iter(loader), iter(loaderdiag.wrap(loader))], [0.0, 0.0]
+    while True:
+        for which, batches in enumerate(loops):
+            state, start = torch.get_rng_state(), time.perf_counter()
+            if next(batches, None) is None:
+                return {
+                    "bare s": seconds[0],
+                    "throughput lost %": 100 * (1 - seconds[0] / seconds[1]),
+                }
+            seconds[which] += time.perf_counter() - start
+            if which == 0:
+                torch.set_rng_state(state)  # the same crops for both
+
+
+def probes(repeats, wanted):
+    pipeline = transforms.Compose([transforms.RandomResizedCrop(224), transforms.ToTensor()])
+    photos = ImageFolder(image_folder(1536, 500, 375), pipeline)
+    datasets = {"JPEG": (photos, 16), "20 us items": (Items(100_000, _tiny_item), 128)}
+    datasets["20 us items, streamed"] = _TinyStream(), 128
+    cases = {
+        name: partial(_slowdown, DataLoader(*datasets[name])) for name in datasets if wanted(name)
+    }
+    return interleave(cases, repeats)
+
+
+BENCHMARKS = {"overhead": gpu, "cpu-overhead": cpu, "cpu-probes": probes}

@@ -1,0 +1,107 @@
+"""What the workloads are made of."""
+
+import inspect
+import io
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import Dataset
+
+import loaderdiag
+
+CASES = []
+
+
+@dataclass
+class Job:
+    loader: object
+    # Milliseconds in which the host is idle, as it is during a GPU's step; or a function.
+    step: float | Callable = 10
+    epochs: int = 1
+    wrap: dict = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    cause: str | None
+    build: Callable
+    is_setting: bool
+    needs_gpu: bool
+
+    def run(self, fixed):
+        made = self.build(fixed) if self.cause else self.build()
+        # A generator can clean up after its job.
+        for job in made if inspect.isgenerator(made) else [made]:
+            with loaderdiag.wrap(job.loader, **job.wrap) as loader:
+                for _ in range(job.epochs):
+                    for batch in loader:
+                        job.step(batch) if callable(job.step) else time.sleep(job.step / 1e3)
+                report = loader.report()
+        return report
+
+
+def case(cause, setting=False, gpu=False):
+    """`setting` says that the fix is one, so that the predicted saving can be held to it."""
+
+    def register(build):
+        CASES.append(Case(build.__name__, cause, build, setting, gpu))
+        return build
+
+    return register
+
+
+class Items(Dataset):
+    def __init__(self, length, make):
+        self.length, self.make = length, make
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.make(index)
+
+
+def after_waiting(ms):
+    def item(index):
+        time.sleep(ms / 1e3)
+        return torch.full((8,), float(index))
+
+    return item
+
+
+def jpeg_bytes(width, height, seed=0):
+    random = np.random.default_rng(seed)
+    smooth = Image.fromarray(random.integers(30, 220, (9, 12, 3), dtype=np.uint8))
+    pixels = np.asarray(smooth.resize((width, height))) + random.integers(
+        -20, 20, (height, width, 1)
+    )
+    file = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
+@cache
+def _scratch():
+    return tempfile.TemporaryDirectory(prefix="loaderdiag-gallery-")
+
+
+def scratch(name):
+    return Path(_scratch().name, name)
+
+
+@cache
+def image_folder(count, width=320, height=240):
+    folder = scratch(f"images-{count}-{width}")
+    (folder / "class").mkdir(parents=True)
+    files = [jpeg_bytes(width, height, seed) for seed in range(4)]
+    for index in range(count):
+        (folder / "class" / f"{index}.jpg").write_bytes(files[index % 4])
+    return folder

@@ -1,0 +1,66 @@
+import gc
+import multiprocessing
+import threading
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from loaderdiag.device import host, select
+from loaderdiag.record import open_steps
+from tests.helpers import ring_traces, wait_for
+from tests.simulation import Clock, SimulatedGpu
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def no_leaks():
+    threads = set(threading.enumerate())
+    yield
+
+    def leaks():
+        new_threads = [t for t in set(threading.enumerate()) - threads if "pin_memory" in t.name]
+        return multiprocessing.active_children() + new_threads + ring_traces() + open_steps.running
+
+    if leaks():
+        gc.collect()  # a caught exception's traceback may still hold an iterator
+        wait_for(lambda: not leaks())
+    assert not leaks()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The host's clock, stopped. The loop is timed as on a machine without a GPU."""
+    clock = Clock()
+    monkeypatch.setattr(host, "now_ns", clock)
+    monkeypatch.setattr(select, "gpu_in_use", lambda: None)
+    return clock
+
+
+@pytest.fixture
+def sim(clock, monkeypatch):
+    """A simulated GPU that any `device=` names, and that the program is found to use."""
+    gpu = SimulatedGpu(clock)
+    monkeypatch.setattr(select, "resolve", lambda _: (gpu.device, gpu))
+    monkeypatch.setattr(select, "gpu_in_use", lambda: gpu)
+    yield gpu
+    assert not gpu.races
+
+
+@pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "simulated":
+        request.getfixturevalue("sim")
+        return "cpu"
+    return request.param

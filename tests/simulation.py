@@ -1,0 +1,188 @@
+"""An asynchronous device on a clock that moves only when a test says so."""
+
+import contextlib
+import os
+
+import torch
+
+from loaderdiag.device.marks import DeviceClock
+
+MS = 1_000_000
+
+
+class Clock:
+    def __init__(self):
+        self.ns = 10**12
+
+    def __call__(self):
+        return self.ns
+
+    def sleep(self, ms):
+        self.ns += round(ms * MS)
+
+
+class Stream:
+    def __init__(self, gpu):
+        self.gpu, self._busy_until = gpu, 0
+
+    @property
+    def free_at(self):
+        return max(self._busy_until, self.gpu.host.ns)
+
+    def run(self, ms):
+        self._busy_until = self.free_at + round(ms * MS)
+
+    def wait_event(self, event):
+        self._busy_until = max(self._busy_until, event.at)
+
+    def wait_stream(self, other):
+        self._busy_until = max(self._busy_until, other.free_at)
+
+    def synchronize(self):
+        self.gpu.wait_until(self.free_at)
+
+
+class Event:
+    def __init__(self, gpu):
+        self.gpu, self.at = gpu, 0
+
+    def record(self, stream):
+        self.gpu.require_usable()
+        self.at = stream.free_at
+
+    def query(self):
+        self.gpu.require_usable()
+        self.gpu.check_sources()
+        return self.at <= self.gpu.host.ns
+
+    def synchronize(self):
+        self.gpu.wait_until(self.at)
+
+    def elapsed_time(self, other):
+        assert self.query()
+        assert other.query()
+        return (other.at - self.at) * (1 + self.gpu.drift) / MS
+
+
+class SimulatedGpu:
+    """Stands in for `Gpu`. Its "device" tensors live on `device`, and it notes every race."""
+
+    name = "Simulated GPU"
+    pid = os.getpid()
+
+    def __init__(self, host, device="cpu"):
+        self.host, self.device = host, torch.device(device)
+        self.ms_per_mb = 1.0
+        self.drift = 0.0
+        self.percent_busy = 100
+        self.in_capture = self.broken = self.refuses_registration = False
+        self.host_waits = self.uploads = self.events_made = 0
+        self.races, self.protected = [], []
+        self.registered = {}
+        self.stream, self.copy_stream = Stream(self), Stream(self)
+        self.clock = DeviceClock(self)
+        self._pinned, self._reading, self._written_at, self._free_at = [], [], {}, {}
+
+    # What a test's training loop does.
+
+    def kernel(self, ms, *inputs):
+        for tensor in inputs:
+            if self._written_at.get(tensor.data_ptr(), 0) > self.stream.free_at:
+                self.races.append("a kernel read a batch before its copy had finished")
+        self.stream.run(ms)
+
+    def item(self):
+        self.host.ns = self.stream.free_at
+
+    def pin(self, tensor):
+        self._pinned.append(tensor)
+        return tensor
+
+    # The device's own bookkeeping.
+
+    def require_usable(self):
+        assert not self.in_capture, "a CUDA call during graph capture"
+        if self.broken:
+            raise RuntimeError("simulated CUDA failure")
+
+    def wait_until(self, at):
+        self.check_sources()
+        if at > self.host.ns:
+            self.host_waits += 1
+            self.host.ns = at
+        self.check_sources()
+
+    def check_sources(self):
+        for _, source, as_it_was in self._reading:
+            if not torch.equal(_bytes(source), as_it_was):
+                self.races.append("a source changed during its copy")
+        self._reading = [entry for entry in self._reading if entry[0] > self.host.ns]
+
+    # The interface of `Gpu`.
+
+    def utilization(self):
+        return self.percent_busy
+
+    def new_stream(self):
+        return Stream(self)
+
+    def new_event(self, timed=False):
+        self.events_made += timed
+        return Event(self)
+
+    def current_stream(self):
+        return self.stream
+
+    @contextlib.contextmanager
+    def on(self, stream):
+        before, self.stream = self.stream, stream
+        try:
+            yield
+        finally:
+            self.stream = before
+
+    def synchronize(self):
+        self.wait_until(max([self.stream.free_at, *self._written_at.values()]))
+
+    def capturing(self):
+        return self.in_capture
+
+    def empty(self, layout):
+        tensor = layout.empty()
+        # The worst case: the memory is that of a batch which all queued kernels still read.
+        self._free_at[tensor.data_ptr()] = self.stream.free_at
+        return tensor
+
+    def empty_pinned(self, layout):
+        return layout.empty()
+
+    def is_pinned(self, tensor):
+        return any(tensor is pinned for pinned in self._pinned)
+
+    def upload(self, target, source):
+        if self.stream.free_at < self._free_at[target.data_ptr()]:
+            self.races.append("a copy overwrote memory that a kernel had yet to read")
+        self.uploads += 1
+        self.stream.run(source.nbytes / 1e6 * self.ms_per_mb)
+        self._written_at[target.data_ptr()] = self.stream.free_at
+        self._reading.append((self.stream.free_at, source, _bytes(source).clone()))
+        target.copy_(source)
+
+    def scatter(self, targets, sources):
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+    def protect(self, tensor, stream):
+        self.protected.append((tensor.data_ptr(), stream))
+
+    def register(self, address, nbytes):
+        if self.refuses_registration:
+            raise OSError("simulated refusal")
+        self.registered[address] = nbytes
+
+    def unregister(self, address):
+        del self.registered[address]
+
+
+def _bytes(tensor):
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -1,0 +1,38 @@
+import pytest
+from PIL import Image
+
+from loaderdiag.cli.main import main
+
+
+def test_the_demo_prints_two_reports_and_saves_two_timelines(tmp_path, capsys):
+    assert main(["demo", "--out", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert printed.index("[poor]") < printed.index("[better]") < printed.index("as fast")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["better.png", "poor.png"]
+
+
+def test_the_demo_on_the_users_images(tmp_path, capsys):
+    for name, mode in (("cats/a.jpg", "RGB"), ("dogs/b.png", "LA"), ("dogs/c.jpg", "L")):
+        path = tmp_path / "data" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new(mode, (30, 20)).save(path)
+    assert main(["demo", "--data", str(tmp_path / "data"), "--out", str(tmp_path / "out")]) == 0
+    assert capsys.readouterr().out.count("2 epochs, ") == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "absent"], "absent is not a folder"),
+        (["--data", "."], "Couldn't find any class folder"),
+        (["--device", "gpu"], "not a device"),
+        (["--out", "file/sub"], "Not a directory"),
+    ],
+)
+def test_bad_input_is_one_line(tmp_path, monkeypatch, capsys, arguments, message):
+    (tmp_path / "cwd").mkdir()
+    (tmp_path / "cwd" / "file").touch()
+    monkeypatch.chdir(tmp_path / "cwd")
+    assert main(["demo", "--out", str(tmp_path / "out"), *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

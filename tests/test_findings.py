@@ -1,0 +1,250 @@
+"""Each rule on a made-up trace, where every figure is exact. scripts/gallery has real workloads."""
+
+import dataclasses
+
+import pytest
+
+from loaderdiag import Report
+from loaderdiag.trace.model import Epoch, Setup, Step, Trace, Utilization
+from loaderdiag.trace.probed import (
+    Batch,
+    Field,
+    LoaderFacts,
+    Place,
+    Probed,
+    ProcessSample,
+    Surroundings,
+    Usage,
+)
+from loaderdiag.trace.tables import table
+
+MS = 1_000_000
+STEPS = 21
+PLAIN = LoaderFacts(False, False, False, None, "RandomSampler", "fork", 2, False, True)
+LINE = Place("items", "/home/data.py", 12, "Rows.__getitem__", "row = load(i)", "json.loads")
+
+
+@dataclasses.dataclass
+class Loop:
+    """The loop waits for each batch's whole way. Times are milliseconds a batch."""
+
+    step: float = 10
+    sampler: float = 0
+    items: float = 0
+    collate: float = 0
+    handover: float = 0
+    copy: float = 0
+    startup: float = 0
+    epochs: int = 1
+    workers: int = 0
+    cores: int = 8
+    size: int = 8
+    on_cpu: float = 1
+    queued: float = 0
+    read_bytes: int = 0
+    gpu_percent: int | None = None
+    slow_steps: dict = dataclasses.field(default_factory=dict)
+    slow_items: dict = dataclasses.field(default_factory=dict)
+    shapes: dict = dataclasses.field(default_factory=dict)
+    loader: dict = dataclasses.field(default_factory=dict)
+    probed: dict = dataclasses.field(default_factory=dict)
+    around: dict = dataclasses.field(default_factory=dict)
+
+    def findings(self):
+        self._now, epochs, steps, batches = 0, [], [], []
+        for epoch in range(self.epochs):
+            start, ready = self._pass(0), self._pass(self.startup)
+            for index in range(STEPS):
+                batches.append(batch := self._batch(index))
+                give = self._pass(self.copy)
+                done = self._pass(self.step + self.slow_steps.get(index, 0))
+                copying = give - batch.got_ns
+                steps.append(
+                    Step(epoch, *(batch.ask_ns, give, done) * 2, self.size)._replace(
+                        staging_ns=copying,
+                        copy_start_ns=batch.got_ns,
+                        copy_end_ns=give,
+                        copy_ns=copying,
+                        shapes=self.shapes.get(index, 0),
+                    )
+                )
+            epochs.append(Epoch(start, ready, self._now, self._now, True))
+        on_gpu = self.gpu_percent is not None
+        setup = Setup(
+            timing="events" if on_gpu else "host",
+            moves_batches=on_gpu,
+            num_workers=self.workers,
+            cores=self.cores,
+        )
+        probed = Probed(
+            dataclasses.replace(PLAIN, **self.loader),
+            table(Batch, batches),
+            [Usage(MS, round(self.queued * MS), self.read_bytes)],
+            **self.probed,
+        )
+        readings = [Utilization(step.done_ns, self.gpu_percent) for step in steps] if on_gpu else []
+        trace = Trace(
+            setup,
+            epochs,
+            table(Step, steps),
+            utilization=table(Utilization, readings),
+            probed=probed,
+            surroundings=Surroundings(**self.around),
+        )
+        figures = Report(trace).to_dict()
+        assert all((f["saves_s"] or 0) <= figures["wall_s"] for f in figures["findings"])
+        return figures["findings"]
+
+    def _pass(self, ms):
+        self._now += round(ms * MS)
+        return self._now
+
+    def _batch(self, index):
+        ask, start = self._pass(0), self._pass(self.sampler)
+        slow = self.slow_items.get(index, 0)
+        loaded, collated = self._pass(self.items + slow), self._pass(self.collate)
+        got = self._pass(self.handover)
+        travel = (collated, got, got, got) if self.workers else (0,) * 4
+        return Batch(
+            *(0 if self.workers else -1, 1, index, self.size, start, loaded, loaded, collated),
+            *(round((collated - start) * self.on_cpu), 100 + index, round(slow * MS)),
+            *(*travel, 0, 0, ask, got, start - ask),
+        )
+
+
+def fields(count, nbytes, storage=None, dtype="uint8", pinned=None):
+    made = [
+        Field(f"batch[{i}]", dtype, (8, 9), nbytes, storage or nbytes, pinned) for i in range(count)
+    ]
+    return {"fields": made}
+
+
+def samples(worker=0, cores=8, threads=1, growth_mb=0):
+    return [
+        ProcessSample(worker, 1, i * 10**9, i * growth_mb * 10**6, None, 9, threads, cores)
+        for i in range(8)
+    ]
+
+
+PLANTED = {
+    "too-few-workers": (Loop(items=40), "num_workers=4"),
+    "workers-hurt": (Loop(workers=1, step=1, items=0.1, handover=2), "num_workers=0"),
+    "worker-startup": (Loop(workers=2, startup=500, epochs=3), "persistent_workers=True"),
+    "slow-transform": (
+        Loop(items=40, probed={"profile_ns": {LINE._replace(transform="Blur"): 3, LINE: 1}}),
+        "Blur takes 75%",
+    ),
+    "slow-getitem": (
+        Loop(items=40, probed={"profile_ns": {LINE: 1}}),
+        "data.py:12 in Rows.__getitem__, in json.loads: row = load(i)",
+    ),
+    "slow-collate": (Loop(items=10, collate=30, loader={"collate_name": "pad"}), "pad takes 30 ms"),
+    "slow-sampler": (Loop(sampler=20, items=1), "RandomSampler takes 20 ms"),
+    "straggler-samples": (Loop(items=1, slow_items={5: 90, 9: 200}), "indices: [109, 105]"),
+    "per-sample-overhead": (Loop(items=10, collate=5, size=2000), "__getitems__"),
+    "idle-workers": (
+        Loop(workers=3, items=30, on_cpu=0, loader={"iterable": True}),
+        "[21, 0, 0] batches",
+    ),
+    "duplicate-samples": (
+        Loop(workers=2, items=40, probed={"fingerprints": dict.fromkeys((0, 1), tuple(range(9)))}),
+        "data is wrong",
+    ),
+    "storage-bound": (Loop(items=40, on_cpu=0.1, read_bytes=10**6), "90% of making"),
+    "cpu-starved": (
+        Loop(workers=1, items=40, on_cpu=0.25, queued=0.75, probed={"processes": samples(cores=1)}),
+        "affinity allows 1",
+    ),
+    "thread-oversubscription": (
+        Loop(workers=2, items=40, on_cpu=0.3, probed={"processes": samples(threads=8)}),
+        "8 threads",
+    ),
+    "many-small-tensors": (Loop(workers=2, handover=20, probed=fields(50, 99)), "50 storages"),
+    "oversized-storage": (
+        Loop(workers=2, items=1, handover=20, probed=fields(1, 99, 10**8)),
+        ".clone() on batch[0]",
+    ),
+    "handover-bound": (Loop(workers=2, handover=40, probed=fields(1, 10**7)), "prefetch=True"),
+    "exposed-copy": (Loop(gpu_percent=99, copy=5), "prefetch=True"),
+    "unpinned-batch": (
+        Loop(
+            gpu_percent=99,
+            workers=2,
+            copy=5,
+            loader={"pin_memory": True},
+            probed=fields(1, 10**7, pinned=False),
+        ),
+        "despite pin_memory=True",
+    ),
+    "wide-dtype": (
+        Loop(gpu_percent=99, copy=5, probed=fields(1, 10**7, dtype="float64")),
+        "as float32",
+    ),
+    "shm-exhaustion": (
+        Loop(workers=4, probed={**fields(1, 10**7), "shm_free_bytes": 64 * 10**6}),
+        "80 MB of /dev/shm",
+    ),
+    "memory-growth": (Loop(around={"main": samples(-1, growth_mb=50)}), "300 MB in 6.0 s"),
+    "gc-pauses": (
+        Loop(
+            slow_steps={6: 50, 7: 50, 8: 50},
+            around={"gc_pauses": [(at * MS, 50 * MS) for at in (61, 121, 181)]},
+        ),
+        "gc.freeze()",
+    ),
+    "sync-exposes-wait": (Loop(gpu_percent=88, step=90, items=12), ".item()"),
+    "launch-bound": (Loop(gpu_percent=15, step=50), "15%"),
+    "shape-churn": (
+        Loop(
+            shapes={i: 1 + min(i, 9) for i in range(STEPS)}, slow_steps=dict.fromkeys(range(10), 90)
+        ),
+        "10 of 21 steps",
+    ),
+    "debug-mode": (Loop(around={"debug_modes": ["CUDA_LAUNCH_BLOCKING=1"]}), "LAUNCH_BLOCKING"),
+}
+
+
+@pytest.mark.parametrize("cause", PLANTED)
+def test_the_planted_cause_comes_first_with_its_evidence(cause):
+    loop, words = PLANTED[cause]
+    first = loop.findings()[0]
+    assert first["id"] == cause
+    assert words in f"{first['evidence']} {first['fix']}"
+
+
+def test_the_specific_cause_comes_before_more_workers_although_it_saves_less():
+    specific, general = PLANTED["slow-transform"][0].findings()
+    assert (specific["id"], general["id"]) == ("slow-transform", "too-few-workers")
+    assert specific["saves_s"] == pytest.approx(20 * 0.030)
+    assert general["saves_s"] == pytest.approx(20 * 0.040 - 4 * 0.010)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        Loop(step=100, items=5, probed={"profile_ns": {LINE: 1}}),
+        Loop(items=40, cores=1),
+        Loop(items=40, around={"quota_cores": 1}),
+        Loop(items=40, around={"ranks_on_node": 8}),
+        Loop(workers=2, probed={"fingerprints": {0: [1, 2] * 9, 1: [1, 2] * 9}}),
+        Loop(workers=2, probed={"fingerprints": {0: [*range(9)], 1: [*range(9, 18)]}}),
+        Loop(
+            around={
+                "main": [s._replace(anonymous_bytes=10**9 * (s.at_ns > 3e9)) for s in samples()]
+            }
+        ),
+        Loop(shapes={i: 1 + min(i, 9) for i in range(STEPS)}),
+    ],
+)
+def test_nothing_is_said_when_nothing_would_help(loop):
+    assert loop.findings() == []
+
+
+def test_spinning_threads_beside_a_gpu_do_not_lower_the_worker_count():
+    loop = Loop(gpu_percent=99, cores=16, step=25, items=300, probed={"main_cpu_ns": 10**11})
+    assert "num_workers=12" in loop.findings()[0]["fix"]
+
+
+def test_every_finding_has_an_entry_in_the_manual(request):
+    manual = (request.config.rootpath / "docs" / "findings.md").read_text()
+    assert [cause for cause in PLANTED if f"`{cause}`" not in manual] == []

@@ -1,0 +1,159 @@
+"""However a loop ends, nothing of ours is left, and without the garbage collector's help."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import loaderdiag
+from tests import helpers
+from tests.helpers import Items, ring_traces
+
+
+@pytest.fixture(autouse=True)
+def _no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture(params=["Prefetcher", "wrap"])
+def make(request, device):
+    def make(**settings):
+        bare = DataLoader(Items(400, helpers.numbered), 2, num_workers=2, **settings)
+        if request.param == "wrap":
+            return loaderdiag.wrap(bare, device, prefetch=True)
+        return loaderdiag.Prefetcher(bare, device)
+
+    return make
+
+
+def test_break_stops_the_workers_and_keeps_the_ring(make):
+    loader = make()
+    for _ in loader:
+        break
+    assert not multiprocessing.active_children()
+    assert ring_traces()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_dropping_the_loader_frees_everything(make, persistent, request):
+    loader = make(persistent_workers=persistent)
+    for _ in loader:
+        break
+    del loader
+    assert not multiprocessing.active_children()
+    if "sim" in request.fixturenames:
+        assert not request.getfixturevalue("sim").registered
+    else:
+        assert not ring_traces()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_close_works_on_a_held_iterator_and_can_be_repeated(make, persistent):
+    with make(persistent_workers=persistent) as loader:
+        held = iter(loader)
+        x, _ = next(held)
+    loader.close()
+    assert not multiprocessing.active_children()
+    assert not [trace for trace in ring_traces() if trace.startswith("/")]
+    assert next(held, None) is None
+    assert x[1].tolist() == [1] * 5
+    assert len(list(loader)) == 200
+
+
+def test_a_loader_in_a_dead_cycle_is_collected_safely(sim):
+    sim.ms_per_mb = 1e6  # so that slots are still on loan
+    cycle = [loaderdiag.Prefetcher(DataLoader(Items(4, helpers.numbered), num_workers=1), "cuda")]
+    assert len(list(cycle[0])) == 4
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert not sim.registered
+
+
+def test_a_killed_worker_gives_torchs_own_error(make):
+    def kill_and_go_on(loader):
+        for index, _ in enumerate(loader):
+            if index == 3:
+                os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+
+    with make() as loader, pytest.raises(RuntimeError, match=r"DataLoader worker \(pid"):
+        kill_and_go_on(loader)
+    assert not multiprocessing.active_children()
+
+
+def test_a_forked_child_does_not_close_the_parents_ring():
+    bare = DataLoader(Items(40, helpers.numbered), 2, num_workers=1)
+    loader = loaderdiag.wrap(bare, "cpu", prefetch=True)
+    batches = iter(loader)
+    first = next(batches)
+    child = multiprocessing.get_context("fork").Process(target=loader.close)
+    child.start()
+    child.join()
+    helpers.assert_same([first, *batches], list(bare))
+    assert child.exitcode == 0
+
+
+ENDLESS = """
+import sys, torch, loaderdiag
+data = torch.utils.data.TensorDataset(torch.zeros(10**6, 8))
+bare = torch.utils.data.DataLoader(data, 2, num_workers=2, persistent_workers=True)
+batches = iter(loaderdiag.wrap(bare, sys.argv[1], prefetch=True))
+next(batches)
+print("running", flush=True)
+if sys.argv[2] == "interrupt":
+    for batch in batches:
+        pass
+"""
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "exit"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_process_ends_cleanly_in_mid_epoch(target, ending):
+    with subprocess.Popen(
+        [sys.executable, "-W", "ignore", "-c", ENDLESS, target, ending],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert process.stdout.readline() == "running\n"
+        workers = psutil.Process(process.pid).children()
+        if ending == "interrupt":
+            time.sleep(0.2)
+            os.killpg(process.pid, signal.SIGINT)
+        _, errors = process.communicate(timeout=60)
+    assert not psutil.wait_procs(workers, timeout=10)[1]
+    if ending == "interrupt":
+        assert "KeyboardInterrupt" in errors
+    else:
+        assert (process.returncode, errors) == (0, "")
+
+
+def test_a_deterministic_training_run_ends_with_identical_weights(device):
+    def train(feed):
+        torch.manual_seed(0)
+        layers = torch.nn.Linear(3, 16), torch.nn.Dropout(), torch.nn.Linear(16, 1)
+        model = torch.nn.Sequential(*layers).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+        loader = feed(DataLoader(Items(200, helpers.random_item), 8, shuffle=True, num_workers=2))
+        for _ in range(3):
+            for batch in loader:
+                optimizer.zero_grad()
+                error = model(batch["draws"].to(device))[:, 0] - batch["py"].to(device)
+                error.square().mean().backward()
+                optimizer.step()
+        return model.state_dict()
+
+    got = train(lambda bare: loaderdiag.wrap(bare, device, prefetch=True))
+    helpers.assert_same(got, train(helpers.identity))

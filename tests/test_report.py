@@ -1,0 +1,124 @@
+import io
+import json
+import sys
+from xml.etree import ElementTree
+
+import matplotlib
+import pytest
+from rich.console import Console
+
+import loaderdiag
+from loaderdiag.render import timeline, words
+from tests.helpers import slow_batches
+
+AWKWARD = "[red]<b>$x^{$ & \x1b[2J"
+
+
+def record(clock, steps=12, epochs=2, name=None):
+    loader = loaderdiag.wrap(slow_batches(clock, [30] * steps), name=name)
+    for _ in range(epochs):
+        for _ in loader:
+            with loaderdiag.section(name or "forward"):
+                clock.sleep(70)
+    return loader.report()
+
+
+def test_the_text_leads_with_the_verdict_and_ends_with_what_to_do(clock):
+    text = str(record(clock))
+    lines = text.splitlines()
+    assert lines[:3] == [
+        "Input-bound: the loop waits for data 30% of the time.",
+        "A perfect loader would save at most 720 ms (1.43x the speed).",
+        "2 epochs, 24 steps, 2.4 s, 40.0 samples/s on cpu",
+    ]
+    assert lines[-1].startswith("Next")
+    assert text.isascii()
+
+
+def test_a_long_name_still_fits_80_columns(clock):
+    assert max(map(len, str(record(clock, name="n" * 150)).splitlines())) <= 80
+
+
+def test_colour_only_on_a_terminal(clock):
+    for terminal in (True, False):
+        console = Console(file=io.StringIO(), force_terminal=terminal, color_system="auto")
+        console.print(record(clock))
+        assert ("\x1b[" in console.file.getvalue()) == (console.color_system is not None)
+        assert ("█" in console.file.getvalue()) == terminal
+
+
+def test_users_text_stays_text(clock, tmp_path):
+    report, shown = record(clock, name=AWKWARD), "[red]<b>$x^{$ &  [2J"
+    assert str(report).count(shown) == 2
+    assert "<b>" not in report._repr_html_()
+    assert "&lt;b&gt;" in report._repr_html_()
+    assert report.to_dict()["name"] == AWKWARD
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        report.save(tmp_path / "t.svg")
+    assert "[red]<b>$x^{$" in "".join(ElementTree.parse(tmp_path / "t.svg").getroot().itertext())
+
+
+def test_json_is_the_dictionary_and_has_the_promised_keys(clock, tmp_path):
+    report = record(clock)
+    report.save(tmp_path / "r.json")
+    figures = json.loads((tmp_path / "r.json").read_text(), parse_constant=pytest.fail)
+    assert figures == report.to_dict()
+    shared = {"steps", "samples", "wall_s", "samples_per_s", "breakdown_s", "verdict"}
+    shared |= {"host_wait_s", "copy_total_s", "between_epochs_s"}
+    assert shared | {"schema", "findings", "epochs"} <= set(figures)
+    assert shared <= set(figures["epochs"][0])
+    report.to_dict()["epochs"].clear()
+    assert figures == report.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("t.png", b"\x89PNG"), ("t.SVG", b"<?xml"), ("t.pdf", b"%PDF"), ("t.txt", b"Input-bound")],
+)
+def test_each_format_is_saved_with_no_global_state_changed(clock, tmp_path, name, start):
+    before, had_pyplot = matplotlib.rcParams.copy(), "matplotlib.pyplot" in sys.modules
+    record(clock).save(str(tmp_path / name))
+    assert (tmp_path / name).read_bytes().startswith(start)
+    assert dict.items(matplotlib.rcParams) == dict.items(before)
+    assert ("matplotlib.pyplot" in sys.modules) == had_pyplot
+
+
+def test_the_window_can_be_chosen_and_shows_three_lanes(sim, clock):
+    loader = loaderdiag.wrap(slow_batches(clock, [30] * 20), "cuda")
+    for _ in loader:
+        sim.kernel(10)
+    report = loader.report()
+    lanes = timeline.draw(report._books, None, report.to_dict(), report._checked((5, 9))).axes[2]
+    assert lanes.get_title("left") == "Steps 5 to 8"
+    assert [label.get_text() for label in lanes.get_yticklabels()] == ["host", "copy stream", "GPU"]
+    assert lanes.get_xlim() == pytest.approx((0, 4 * 30))
+
+
+def test_the_picture_of_a_long_run_stays_small(clock, tmp_path):
+    record(clock, steps=1000, epochs=100).save(tmp_path / "t.svg")
+    assert (tmp_path / "t.svg").stat().st_size < 600_000
+
+
+@pytest.mark.parametrize(
+    ("name", "window", "error", "message"),
+    [
+        ("t.jpeg", None, ValueError, r"must end in \.png"),
+        ("absent/t.png", None, FileNotFoundError, "no folder"),
+        ("t.png", (50, 60), ValueError, "none of this run's 24 steps"),
+        ("t.png", 5, TypeError, r"\(start, stop\)"),
+    ],
+)
+def test_a_bad_save_is_a_clear_error_and_writes_nothing(
+    clock, tmp_path, name, window, error, message
+):
+    with pytest.raises(error, match=message):
+        record(clock).save(tmp_path / name, window=window)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [(0, "0 s"), (5e-5, "50 us"), (0.99996, "1 s"), (599, "599 s"), (2700, "45.0 min")],
+)
+def test_durations(seconds, text):
+    assert words.duration(seconds) == text

@@ -1,0 +1,272 @@
+"""Any batch arrives as the bare loader would have given it."""
+
+import collections
+import dataclasses
+import io
+from types import MappingProxyType, SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader
+from torchvision import tv_tensors
+
+import loaderdiag
+from loaderdiag.errors import LoaderdiagWarning
+from tests import helpers
+from tests.helpers import Items, assert_same, identity
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    value: object
+
+
+class Encoding(collections.UserDict):
+    """Moves itself in place, as Hugging Face's BatchEncoding does."""
+
+    def to(self, device):
+        self.data = {key: value.to(device=device) for key, value in self.data.items()}
+        return self
+
+
+class Table(collections.abc.MutableMapping):
+    def __init__(self, **items):
+        self.items_ = items
+
+    def __getitem__(self, key):
+        return self.items_[key]
+
+    def __setitem__(self, key, value):
+        self.items_[key] = value
+
+    def __delitem__(self, key):
+        del self.items_[key]
+
+    def __iter__(self):
+        return iter(self.items_)
+
+    def __len__(self):
+        return len(self.items_)
+
+
+class Graph:
+    """Chooses what moves, and computes on it as it does."""
+
+    def __init__(self, nodes, sizes):
+        self.nodes, self.sizes = nodes, sizes
+
+    def to(self, device):
+        return Graph(self.nodes.to(device) * 2, self.sizes)
+
+
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.complex64]
+DTYPES += [torch.uint8, torch.int16, torch.int64, torch.bool]
+VIEWS = [
+    identity,
+    lambda t: t.permute(list(range(t.dim()))[::-1]),
+    lambda t: t[::2] if t.dim() else t,
+    lambda t: t.expand(2, *t.shape),
+]
+
+
+def make_tensor(shape, dtype, view, seed):
+    values = torch.randn(shape, dtype=torch.complex64, generator=torch.manual_seed(seed)) * 50
+    return view(values if dtype.is_complex else values.real.abs().to(dtype, copy=True))
+
+
+tensors = st.builds(
+    make_tensor,
+    st.lists(st.integers(0, 4), max_size=4) | st.just([200, 200]),
+    st.sampled_from(DTYPES),
+    st.sampled_from(VIEWS),
+    st.integers(0, 99),
+)
+arrays = st.builds(np.arange, st.integers(0, 5))
+collatable = st.recursive(
+    tensors | arrays | st.integers(0, 9) | st.text(max_size=2),
+    lambda inner: (
+        st.lists(inner, min_size=1, max_size=7)
+        | st.dictionaries(st.sampled_from("abcdefg"), inner, min_size=1)
+        | st.builds(Pair, inner, inner)
+    ),
+    max_leaves=12,
+)
+anything = st.recursive(
+    collatable | st.none() | st.binary(max_size=3),
+    lambda inner: (
+        st.tuples(inner, inner)
+        | st.builds(Record, inner)
+        | st.builds(SimpleNamespace, field=inner)
+        | st.builds(collections.OrderedDict, key=inner)
+    ),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=60)
+@given(batches=st.lists(anything, max_size=3), depth=st.integers(1, 3))
+def test_any_structure_from_any_iterable(device, batches, depth):
+    assert_same(list(loaderdiag.Prefetcher(iter(batches), device, depth=depth)), batches)
+
+
+@settings(max_examples=30)
+@given(
+    data=st.data(),
+    collate=st.sampled_from(["default", "custom", "unbatched"]),
+    loader_settings=st.fixed_dictionaries(
+        {
+            "num_workers": st.integers(1, 2),
+            "prefetch_factor": st.integers(1, 3),
+            "persistent_workers": st.booleans(),
+            "shuffle": st.booleans(),
+            "pin_memory": st.booleans() if torch.cuda.is_available() else st.just(False),
+        }
+    ),
+)
+def test_any_structure_through_the_ring(device, data, collate, loader_settings):
+    item = data.draw(collatable if collate == "default" else anything)
+
+    def bare():
+        return DataLoader(
+            Items(5, lambda index: (item, torch.rand(2), index)),
+            batch_size=None if collate == "unbatched" else 2,
+            collate_fn=identity if collate == "custom" else None,
+            multiprocessing_context="fork",
+            generator=torch.Generator().manual_seed(1),
+            **loader_settings,
+        )
+
+    with loaderdiag.wrap(bare(), device, prefetch=True) as loader:
+        got = list(loader)
+    assert helpers.paths(loader) == {("ring", None): len(got)}
+    plain = bare()
+    plain.pin_memory = False  # torch cannot pin an expanded tensor
+    assert_same(got, list(plain))
+
+
+@pytest.fixture(params=["list", "ring"])
+def deliver(request, device):
+    def deliver(batch, **options):
+        source = [batch]
+        if request.param == "ring":
+            source = DataLoader(
+                source, None, collate_fn=identity, num_workers=1, multiprocessing_context="fork"
+            )
+        (delivered,) = loaderdiag.Prefetcher(source, device, **options)
+        return delivered
+
+    return deliver
+
+
+def test_library_containers_keep_their_types(deliver, device):
+    boxes = tv_tensors.BoundingBoxes([[0, 1, 2, 3]], format="XYXY", canvas_size=(9, 9))
+    packed = pack_sequence([torch.ones(2, 3), torch.zeros(4, 3)], enforce_sorted=False)
+    batch = {
+        "boxes": boxes,
+        "image": tv_tensors.Image(torch.rand(3, 4, 4)),
+        "packed": packed,
+        "encoding": Encoding(ids=torch.arange(6)),
+        "table": Table(x=torch.ones(2)),
+        "counts": collections.defaultdict(list, a=torch.ones(1)),
+        "top": torch.ones(2, 2).max(0),
+        "size": torch.Size([2, 3]),
+        "channels_last": torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last),
+    }
+    got = deliver(batch)
+    assert_same(got, batch)
+    assert (got["boxes"].format, got["boxes"].canvas_size) == (boxes.format, (9, 9))
+    moved = [got["boxes"], got["packed"].data, got["encoding"]["ids"], got["table"]["x"]]
+    assert {tensor.device.type for tensor in moved} == {device}
+    assert got["packed"].batch_sizes.is_cpu
+    assert batch["encoding"]["ids"].is_cpu
+    assert batch["table"]["x"].is_cpu
+
+
+def test_a_read_only_mapping(device):
+    batch = MappingProxyType({"x": torch.ones(2)})
+    assert_same(list(loaderdiag.Prefetcher([batch], device)), [batch])
+
+
+def test_an_objects_own_to_decides_what_moves(deliver, device):
+    got = deliver(Graph(torch.arange(100_000.0), torch.tensor([3])))
+    assert (got.nodes.device.type, got.sizes.device.type) == (device, "cpu")
+    assert_same(got.nodes, torch.arange(100_000.0) * 2)
+
+
+def test_unusual_tensors(deliver, device):
+    batch = [torch.eye(3).to_sparse(), torch.ones(2, requires_grad=True), torch.zeros(2)]
+    got = deliver(batch, transform=lambda moved: [*moved, moved[0].device.type])
+    assert_same(got, [*batch, device])
+    assert got[1].requires_grad
+
+
+def test_a_lazily_conjugated_tensor(deliver):
+    assert deliver(torch.tensor([1 + 2j]).conj()).tolist() == [1 - 2j]
+
+
+def test_each_of_many_small_tensors_has_its_own_storage(deliver):
+    batch = [torch.full((3,), index) for index in range(40)]
+    got = deliver(batch)
+    assert_same(got, batch)
+    assert {tensor.untyped_storage().nbytes() for tensor in got} == {24}
+    version = got[1]._version
+    got[0].add_(1)
+    assert got[1]._version == version
+    torch.save(got, io.BytesIO())
+
+
+def test_keep_on_host_by_name_and_position(deliver, device):
+    shared = torch.ones(3)
+    batch = [shared, {"lengths": shared, "x": shared}, Pair(shared, shared), Encoding(right=shared)]
+    got = deliver(batch, keep_on_host=[0, "lengths", "right"])
+    assert_same(got, batch)
+    assert all(t.is_cpu for t in (got[0], got[1]["lengths"], got[2].right, got[3]["right"]))
+    assert {got[1]["x"].device.type, got[2].left.device.type} == {device}
+
+
+def test_a_misspelt_field_is_pointed_out(deliver):
+    with pytest.warns(LoaderdiagWarning, match="'lenghts'"):
+        deliver({"lengths": torch.ones(1)}, keep_on_host="lenghts")
+
+
+class AttributeDict(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Frozen(collections.abc.Mapping):
+    def __init__(self, x, y):
+        self._items = {"x": x, "y": y}
+
+    def __getitem__(self, key):
+        return self._items[key]
+
+    def __iter__(self):
+        return iter(self._items)
+
+    def __len__(self):
+        return 2
+
+
+class Pinnable:
+    def __init__(self, x):
+        self.x = x
+
+    def pin_memory(self):
+        return self
+
+
+def test_hand_written_containers_move_whole():
+    x = torch.ones(2)
+    batch = [AttributeDict(x=x), Frozen(x, 1), Pinnable(x), [1.5] * 9]
+    (got,) = loaderdiag.Prefetcher([batch], "meta")
+    assert all(t.is_meta for t in (got[0].x, got[0]["x"], got[1]["x"], got[2].x))
+    assert batch[0].x is batch[1]["x"] is batch[2].x is x
+    assert got[3] is batch[3]
