@@ -142,6 +142,11 @@ class _OnStream(AbstractContextManager[None]):
         torch.cuda.set_stream(self._previous)
 
 
+def generators() -> tuple[torch.Generator, ...]:
+    """Each GPU's default generator, once CUDA is initialised. Their state lives on the host."""
+    return tuple(torch.cuda.default_generators) if torch.cuda.is_initialized() else ()
+
+
 @cache
 def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")

@@ -1,0 +1,1 @@
+"""Trying settings on the user's own program, and leaving it as it was."""
