@@ -8,18 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from loaderdiag.feed.prefetcher import Prefetcher
+    from loaderdiag.reading import load
     from loaderdiag.record.sections import section
     from loaderdiag.record.wrapper import wrap
     from loaderdiag.report import Report
+    from loaderdiag.tuning.sweep import sweep_batch_size
 
 __version__ = "0.1.0.dev0"
-__all__ = ["Prefetcher", "Report", "section", "wrap"]
+__all__ = ["Prefetcher", "Report", "load", "section", "sweep_batch_size", "wrap"]
 
 # Imported on first use, so that `import loaderdiag` does not import torch.
 _HOMES = {
     "Prefetcher": "feed.prefetcher",
     "Report": "report",
+    "load": "reading",
     "section": "record.sections",
+    "sweep_batch_size": "tuning.sweep",
     "wrap": "record.wrapper",
 }
 

@@ -5,38 +5,74 @@ from __future__ import annotations
 import base64
 import copy
 import html
-import json
 import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from loaderdiag.analysis.accounting import keep_books
-from loaderdiag.analysis.inside import look_inside
-from loaderdiag.analysis.summary import summarise
-from loaderdiag.trace.model import Trace
+import numpy as np
+
+from loaderdiag.analysis.job import Job
+from loaderdiag.render import saving
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from rich.console import Console, ConsoleOptions, RenderableType
 
-_PICTURES = (".png", ".svg", ".pdf")
-_SUFFIXES = (*_PICTURES, ".json", ".txt")
+SUFFIXES = saving.SUFFIXES
+
+
+class Prediction(NamedTuple):
+    """Of the recorded epochs, start-up included. `samples_per_s` is None if the samples are."""
+
+    samples_per_s: float | None
+    wall_s: float
 
 
 class Report:
     """Where the time went. Print it, display it in a notebook, or save it.
 
-    It comes from a wrapped loader's `report()`, and does not change afterwards.
+    It comes from a wrapped loader's `report()` or from `load`, and does not change afterwards.
     """
 
-    def __init__(self, trace: Trace) -> None:
-        self._books = keep_books(trace)
-        self._inside = look_inside(self._books)
-        self._summary = summarise(self._books, self._inside)
+    def __init__(self, job: Job) -> None:
+        self._job, self._summary = job, job.summary
 
     def to_dict(self) -> dict[str, Any]:
         """The figures as plain data. What was not measured is None."""
         return copy.deepcopy(self._summary)
+
+    def predict(
+        self,
+        *,
+        num_workers: int | None = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool | None = None,
+        in_order: bool | None = None,
+        pin_memory: bool | None = None,
+        prefetch: bool | None = None,
+    ) -> Prediction:
+        """The same run with other settings, from a model. Those left out stay as they were."""
+        predictor, summary = self._job.focus.predictor, self._summary
+        if predictor is None:
+            raise ValueError(
+                "This run cannot be predicted from: that needs a verdict, and worker detail from "
+                "a stock DataLoader with probes=True."
+            )
+        settings = predictor.recorded.changed(
+            num_workers=num_workers,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            in_order=in_order,
+            pin_memory=pin_memory,
+            prefetch=prefetch,
+        )
+        if not predictor.fits:
+            raise ValueError(
+                "This run cannot be predicted from: the model misses the run itself by over a "
+                "quarter. Measure the settings with loaderdiag.tune()."
+            )
+        wall_s, rate = predictor.wall_s(settings), summary["samples_per_s"]
+        return Prediction(rate and rate * summary["wall_s"] / wall_s, wall_s)
 
     def save(self, path: str | os.PathLike[str], *, window: tuple[int, int] | None = None) -> None:
         """Write the timeline (.png, .svg, .pdf), the figures (.json) or the text (.txt).
@@ -44,24 +80,13 @@ class Report:
         `window=(start, stop)` picks the steps that the timeline zooms in on. They are counted
         from 0 over the whole run, and `stop` is left out, as in a slice.
         """
-        path = Path(path)
-        suffix = path.suffix.lower()
-        if suffix not in _SUFFIXES:
-            raise ValueError(f"Cannot save '{path}': the name must end in {', '.join(_SUFFIXES)}.")
-        if not path.parent.is_dir():
-            raise FileNotFoundError(f"Cannot save '{path}': there is no folder '{path.parent}'.")
-        steps = self._checked(window)
-        if suffix in _PICTURES:
-            content = self._picture(suffix[1:], steps)
-        else:
-            text = json.dumps(self._summary, indent=2) if suffix == ".json" else str(self)
-            content = f"{text}\n".encode()
-        path.write_bytes(content)
+        path, rows = saving.checked_path(path, SUFFIXES), self._checked(window)
+        saving.save(path, self._summary, self.__str__, lambda: self._figure(rows))
 
     def __str__(self) -> str:
         from loaderdiag.render import terminal
 
-        return terminal.plain_text(self._summary)
+        return terminal.plain_text(terminal.renderable(self._summary))
 
     __repr__ = __str__
 
@@ -76,18 +101,19 @@ class Report:
         yield Constrain(terminal.renderable(self._summary, bar), terminal.WIDTH)
 
     def _repr_html_(self) -> str:
-        png = base64.b64encode(self._picture("png", None)).decode()
+        png = base64.b64encode(saving.figure_bytes(self._figure(None), "png")).decode()
         return (
             f"<pre>{html.escape(str(self))}</pre>"
             f'<img alt="timeline" style="max-width:100%" src="data:image/png;base64,{png}">'
         )
 
-    def _picture(self, kind: str, window: range | None) -> bytes:
+    def _figure(self, window: range | None) -> Figure:
         from loaderdiag.render import timeline  # matplotlib takes a second to import
 
-        return timeline.picture(self._books, self._inside, self._summary, window, kind)
+        return timeline.draw(self._job, window)
 
     def _checked(self, window: Any) -> range | None:
+        """The rows of the books that hold these steps."""
         if window is None:
             return None
         total = self._summary["steps"]
@@ -98,4 +124,8 @@ class Report:
             raise TypeError(f"window must be (start, stop) in steps, not {window!r}") from None
         if not steps:
             raise ValueError(f"window={window!r} holds none of this run's {total} steps.")
-        return steps
+        numbers = self._job.focus.books.numbers
+        rows = range(*np.searchsorted(numbers, [steps.start, steps.stop]).tolist())
+        if len(rows) < len(steps):
+            raise ValueError(f"window={window!r} holds steps that were thinned: see the notes.")
+        return rows

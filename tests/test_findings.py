@@ -5,11 +5,13 @@ import dataclasses
 import pytest
 
 from loaderdiag import Report
+from loaderdiag.analysis.job import job_of
 from loaderdiag.trace.model import Epoch, Setup, Step, Trace, Utilization
 from loaderdiag.trace.probed import (
     Batch,
     Field,
     LoaderFacts,
+    LoopUsage,
     Place,
     Probed,
     ProcessSample,
@@ -60,7 +62,7 @@ class Loop:
                 done = self._pass(self.step + self.slow_steps.get(index, 0))
                 copying = give - batch.got_ns
                 steps.append(
-                    Step(epoch, *(batch.ask_ns, give, done) * 2, self.size)._replace(
+                    Step(epoch, not index, *(batch.ask_ns, give, done) * 2, self.size)._replace(
                         staging_ns=copying,
                         copy_start_ns=batch.got_ns,
                         copy_end_ns=give,
@@ -68,7 +70,7 @@ class Loop:
                         shapes=self.shapes.get(index, 0),
                     )
                 )
-            epochs.append(Epoch(start, ready, self._now, self._now, True))
+            epochs.append(Epoch(epoch, start, ready, self._now, self._now, True))
         on_gpu = self.gpu_percent is not None
         setup = Setup(
             timing="events" if on_gpu else "host",
@@ -91,7 +93,7 @@ class Loop:
             probed=probed,
             surroundings=Surroundings(**self.around),
         )
-        figures = Report(trace).to_dict()
+        figures = Report(job_of([trace])).to_dict()
         assert all((f["saves_s"] or 0) <= figures["wall_s"] for f in figures["findings"])
         return figures["findings"]
 
@@ -104,7 +106,7 @@ class Loop:
         slow = self.slow_items.get(index, 0)
         loaded, collated = self._pass(self.items + slow), self._pass(self.collate)
         got = self._pass(self.handover)
-        travel = (collated, got, got, got) if self.workers else (0,) * 4
+        travel = (collated, collated, collated, got) if self.workers else (0,) * 4
         return Batch(
             *(0 if self.workers else -1, 1, index, self.size, start, loaded, loaded, collated),
             *(round((collated - start) * self.on_cpu), 100 + index, round(slow * MS)),
@@ -215,8 +217,8 @@ def test_the_planted_cause_comes_first_with_its_evidence(cause):
 def test_the_specific_cause_comes_before_more_workers_although_it_saves_less():
     specific, general = PLANTED["slow-transform"][0].findings()
     assert (specific["id"], general["id"]) == ("slow-transform", "too-few-workers")
-    assert specific["saves_s"] == pytest.approx(20 * 0.030)
-    assert general["saves_s"] == pytest.approx(20 * 0.040 - 4 * 0.010)
+    assert specific["saves_s"] == pytest.approx(21 * 0.030)
+    assert general["saves_s"] == pytest.approx(20 * 0.040 - 4 * 0.015, rel=0.01)  # 4 forks
 
 
 @pytest.mark.parametrize(
@@ -241,7 +243,9 @@ def test_nothing_is_said_when_nothing_would_help(loop):
 
 
 def test_spinning_threads_beside_a_gpu_do_not_lower_the_worker_count():
-    loop = Loop(gpu_percent=99, cores=16, step=25, items=300, probed={"main_cpu_ns": 10**11})
+    loop = Loop(
+        gpu_percent=99, cores=16, step=25, items=300, probed={"loop": LoopUsage(20, 10**11)}
+    )
     assert "num_workers=12" in loop.findings()[0]["fix"]
 
 

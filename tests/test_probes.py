@@ -276,7 +276,7 @@ def test_cpu_quotas_of_both_cgroup_versions(tmp_path, monkeypatch, membership, f
 
 def test_the_timeline_has_a_lane_for_each_worker():
     report = measured(DataLoader(Items(24, nap), 2, num_workers=2))
-    figure = timeline.draw(report._books, report._inside, report.to_dict(), None)
+    figure = timeline.draw(report._job, None)
     lanes = [label.get_text() for label in figure.axes[2].get_yticklabels()]
     assert lanes[:3] == ["worker 0", "worker 1", "host"]
     assert figure.axes[3].get_title("left") == "Where a batch's time goes"

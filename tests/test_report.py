@@ -88,7 +88,7 @@ def test_the_window_can_be_chosen_and_shows_three_lanes(sim, clock):
     for _ in loader:
         sim.kernel(10)
     report = loader.report()
-    lanes = timeline.draw(report._books, None, report.to_dict(), report._checked((5, 9))).axes[2]
+    lanes = timeline.draw(report._job, report._checked((5, 9))).axes[2]
     assert lanes.get_title("left") == "Steps 5 to 8"
     assert [label.get_text() for label in lanes.get_yticklabels()] == ["host", "copy stream", "GPU"]
     assert lanes.get_xlim() == pytest.approx((0, 4 * 30))

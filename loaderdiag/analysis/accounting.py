@@ -29,9 +29,11 @@ class Books:
     steps: Table
     # For each of `steps`, its row in the trace.
     rows: Ns
+    # For each of `steps`, how many steps of the run came before it.
+    numbers: Ns
     # With every instant at or after the one before it.
     epochs: list[Epoch]
-    # The steps of epoch i are bounds[i]:bounds[i + 1].
+    # The steps of epochs[i] are bounds[i]:bounds[i + 1].
     bounds: Ns
     ask: Ns
     give: Ns
@@ -43,6 +45,8 @@ class Books:
     compute: Ns
     warmup: Ns
     nested: Ns
+    # What was cut from the end of a step that nothing ended, and of its epoch.
+    overrun: Ns
     # Raw, hidden behind other work or not:
     host_wait: Ns
     transfer: Ns
@@ -55,12 +59,17 @@ class Books:
     copy_estimated: bool
 
 
-def keep_books(trace: Trace) -> Books:
+def keep_books(trace: Trace, from_start: bool = True) -> Books:
+    """Only steps `from_start` of a run can be its warm-up."""
     rows = np.lexsort((trace.steps["give_ns"], trace.steps["epoch"]))
     steps = trace.steps[rows]
+    steps["epoch"] = np.searchsorted([epoch.number for epoch in trace.epochs], steps["epoch"])
+    numbers = np.arange(len(steps))
+    if trace.thinned:
+        numbers[trace.thinned.after :] += trace.thinned.steps
     bounds = np.searchsorted(steps["epoch"], np.arange(len(trace.epochs) + 1))
     epochs, (ask, give, done) = _in_order(trace.epochs, steps, bounds)
-    is_first = np.diff(steps["epoch"], prepend=-1) != 0
+    is_first = steps["first"] == 1
 
     gap = give - ask
     fetched = steps["give_ns"] - steps["staging_ns"]
@@ -74,11 +83,11 @@ def keep_books(trace: Trace) -> Books:
 
     nested = np.minimum(steps["nested_ns"], done - give)
     body = done - give - nested
-    is_warmup, overran = _outliers(body, steps["cut_short"] == 1)
-    is_steady = ~(is_warmup | overran)
+    is_warmup, overran = _outliers(body, steps["cut_short"] == 1, _MAY_WARM_UP * from_start)
+    is_steady, overrun = ~(is_warmup | overran), np.zeros_like(body)
     for index in np.flatnonzero(overran):  # its epoch ended long before anyone told us
         epoch, excess = epochs[steps["epoch"][index]], int(done[index] - give[index])
-        done[index], nested[index] = give[index], 0
+        done[index], nested[index], overrun[index] = give[index], 0, excess
         epochs[steps["epoch"][index]] = epoch._replace(
             closing_ns=epoch.closing_ns - excess, end_ns=epoch.end_ns - excess
         )
@@ -99,6 +108,7 @@ def keep_books(trace: Trace) -> Books:
         trace=trace,
         steps=steps,
         rows=rows,
+        numbers=numbers,
         epochs=epochs,
         bounds=bounds,
         ask=ask,
@@ -110,6 +120,7 @@ def keep_books(trace: Trace) -> Books:
         compute=np.where(is_steady, body, 0),
         warmup=np.where(is_warmup, body, 0),
         nested=nested,
+        overrun=overrun,
         host_wait=np.maximum(
             fetched - steps["ask_ns"] - steps["held_ns"] - steps["shutdown_ns"], 0
         ),
@@ -119,7 +130,8 @@ def keep_books(trace: Trace) -> Books:
         is_first=is_first,
         is_warmup=is_warmup,
         is_steady=is_steady,
-        copy_seen=bool(transfer.any() or not steps["unseen_bytes"].any()),
+        copy_seen=bool(transfer.any())
+        or not (trace.setup.copies_inside or steps["unseen_bytes"].any()),
         copy_estimated=bool(transfer.any() and not watched.all()),
     )
 
@@ -130,17 +142,18 @@ def _in_order(epochs: list[Epoch], steps: Table, bounds: Ns) -> tuple[list[Epoch
     instants = np.stack([steps[name] for name in names], axis=1)
     ordered = []
     for epoch, first, stop in zip(epochs, bounds, bounds[1:], strict=False):
-        line = np.concatenate([epoch[:2], instants[first:stop].ravel(), epoch[2:4]])
+        opening, closing = (epoch.start_ns, epoch.ready_ns), (epoch.closing_ns, epoch.end_ns)
+        line = np.concatenate([opening, instants[first:stop].ravel(), closing])
         line = np.maximum.accumulate(line)
         instants[first:stop] = line[2:-2].reshape(-1, 3)
-        start, ready, closing, end = line[[0, 1, -2, -1]].tolist()
-        ordered.append(Epoch(start, ready, closing, end, epoch.complete))
+        start, ready, last, end = line[[0, 1, -2, -1]].tolist()
+        ordered.append(epoch._replace(start_ns=start, ready_ns=ready, closing_ns=last, end_ns=end))
     return ordered, instants.T
 
 
-def _outliers(body: Ns, cut_short: Mask) -> tuple[Mask, Mask]:
+def _outliers(body: Ns, cut_short: Mask, may_warm_up: int) -> tuple[Mask, Mask]:
     """Slow first steps, and slow steps that nothing ended, which hold time from after the loop."""
-    early = np.arange(len(body)) < min(_MAY_WARM_UP, len(body) // 2)
+    early = np.arange(len(body)) < min(may_warm_up, len(body) // 2)
     usual = body[~early & ~cut_short]
     if not len(usual):
         return np.zeros_like(early), np.zeros_like(early)

@@ -1,6 +1,6 @@
 """What to try next, when no rule has found a cause."""
 
-from loaderdiag.analysis.rules.run import Figures
+from loaderdiag.analysis.figures import Figures
 from loaderdiag.trace.model import Setup
 
 

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from loaderdiag.analysis.accounting import Books, Mask, Ns
 from loaderdiag.trace.probed import Place, Probed
 from loaderdiag.trace.tables import Table
+from loaderdiag.trace.thinned import Thinned
 
 STAGES = ("sampler", "items", "collate", "handover")
 
@@ -34,7 +37,10 @@ class Inside:
     on_cpu: float
     run_queue: float | None
     off_cpu: float
-    # The whole run's stall, by stage.
+    # The stall in nanoseconds: a row for each of STAGES, and a column for each batch.
+    charged: NDArray[np.float64]
+    # These two are of the whole run, thinned steps included.
+    batches_by_worker: Counter[int]
     charged_s: dict[str, float]
     # Shares of items and collate together.
     places: dict[Place, float]
@@ -84,6 +90,8 @@ def look_inside(books: Books) -> Inside | None:
     on_cpu = min(1.0, float(steady["cpu_ns"].mean()) / 1e9 / making_s) if making_s else 1.0
     run_queue = _run_queue_share(probed, 1 - on_cpu)
     ready = np.maximum(steady["collate_end_ns"], steady["send_end_ns"])
+    charged = _charge(books, batches, step_of, items_s, collate_s)
+    thinned = books.trace.thinned or Thinned(0)
     return Inside(
         probed=probed,
         batches=batches,
@@ -100,7 +108,12 @@ def look_inside(books: Books) -> Inside | None:
         on_cpu=on_cpu,
         run_queue=run_queue,
         off_cpu=1 - on_cpu - (run_queue or 0),
-        charged_s=_charge(books, batches, step_of, items_s, collate_s),
+        charged=charged,
+        batches_by_worker=Counter(batches["worker"].tolist()) + thinned.batches,
+        charged_s={
+            stage: (float(ns) + thinned.charged_ns[stage]) / 1e9
+            for stage, ns in zip(STAGES, charged.sum(1), strict=True)
+        },
         places=_places(probed, {"items": items_s, "collate": collate_s}),
     )
 
@@ -114,7 +127,7 @@ def _run_queue_share(probed: Probed, at_most: float) -> float | None:
 
 def _charge(
     books: Books, batches: Table, step_of: Ns, items_s: float, collate_s: float
-) -> dict[str, float]:
+) -> NDArray[np.float64]:
     """A stall is the tail of the host's wait. It goes to whatever the batch was doing meanwhile."""
     stall, making_s = books.stall, items_s + collate_s
     items_share = items_s / making_s if making_s else 1
@@ -126,25 +139,23 @@ def _charge(
     end = batches["got_ns"] - np.where(batches["send_end_ns"] > 0, batches["sampler_ns"], 0)
     start = end - (owed - sampler)
 
-    def overlap(first: Ns | float, last: Ns) -> float:
-        return float(np.maximum(np.minimum(last, end) - np.maximum(first, start), 0).sum())
+    def overlap(first: Ns | float, last: Ns) -> Any:
+        return np.maximum(np.minimum(last, end) - np.maximum(first, start), 0)
 
     # Before the batch was begun, its worker was making an earlier one.
     queued = overlap(-np.inf, batches["start_ns"])
     items = overlap(batches["start_ns"], batches["items_end_ns"]) + queued * items_share
     collate = overlap(batches["collate_start_ns"], batches["collate_end_ns"])
     collate += queued * (1 - items_share)
-    handover = max(float(owed.sum() - sampler.sum()) - items - collate, 0)
+    handover = np.maximum(owed - sampler - items - collate, 0)
     # A worker that never rests also slows its own hand-over, which shares its GIL. The stall that
     # would remain with an instant hand-over is owed to the making.
     later = ~books.is_first
     pace_ns = making_s * 1e9 / (books.trace.setup.num_workers or np.inf)
     floor = pace_ns * later.sum() - (books.done - books.give)[later].sum()
-    moved = float(np.clip(floor - items - collate, 0, handover))
+    moved = handover * np.clip((floor - items.sum() - collate.sum()) / (handover.sum() or 1), 0, 1)
     items, collate = items + moved * items_share, collate + moved * (1 - items_share)
-    handover -= moved
-    spent = float(sampler.sum()), items, collate, handover
-    return {stage: ns / 1e9 for stage, ns in zip(STAGES, spent, strict=True)}
+    return np.stack([sampler, items, collate, handover - moved])
 
 
 def _places(probed: Probed, stage_s: dict[str, float]) -> dict[Place, float]:

@@ -1,104 +1,87 @@
 """The report's figures, under the keys of its JSON form. What was not measured is None."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
-from loaderdiag.analysis import advice, rules, verdict
-from loaderdiag.analysis.accounting import Books, Ns
-from loaderdiag.analysis.inside import Inside
-from loaderdiag.analysis.rules.run import Figures, Run
-from loaderdiag.trace.model import UNKNOWN
+from loaderdiag.analysis import advice, rules, stalls, totals, verdict
+from loaderdiag.analysis.accounting import Books, keep_books
+from loaderdiag.analysis.figures import Figures, figures_of
+from loaderdiag.analysis.inside import STAGES, Inside, look_inside
+from loaderdiag.analysis.model import what_if
+from loaderdiag.analysis.model.predictor import Predictor
+from loaderdiag.analysis.rules.run import Run
+from loaderdiag.trace.model import Trace
+from loaderdiag.trace.thinned import Thinned
 
 SCHEMA = 1
 _MOSTLY_SEEN = 0.9
 _LISTED = 10
 
 
-def summarise(books: Books, inside: Inside | None) -> Figures:
-    trace, count = books.trace, len(books.epochs)
-    figures = _figures(books, 0, count)
+@dataclass(frozen=True)
+class Analysis:
+    """Everything that is derived from the trace of one loader in one process."""
+
+    books: Books
+    inside: Inside | None
+    predictor: Predictor | None
+    summary: Figures
+
+
+def analyse(trace: Trace) -> Analysis:
+    books = keep_books(trace)
+    inside, by_epoch = look_inside(books), totals.by_epoch(books)
+    whole, epochs, sums = figures_of(books, by_epoch)
     setup = asdict(trace.setup)
     summary = {
         "schema": SCHEMA,
         **{key: setup[key] for key in ("name", "device", "device_name")},
-        **figures,
+        **{key: setup[key] for key in ("batch_size", "world_size")},
+        **whole,
         "copy_is_estimate": books.copy_estimated,
         "loader": inside and _loader(inside),
+        "worst_stalls": _worst_stalls(books, inside),
         "sections": _sections(books),
         "paths": [
             {"path": path, "batches": batches, "reason": reason}
             for (path, reason), batches in sorted(trace.paths.items(), key=lambda item: -item[1])
         ],
-        "notes": [*trace.notes, *_notes(books, figures)],
-        "epochs": [
-            {**_figures(books, index, index + 1), "complete": books.epochs[index].complete}
-            for index in range(count)
-        ],
+        "thinned_steps": trace.thinned.steps if trace.thinned else 0,
+        "notes": [*trace.notes, *_notes(books, whole)],
+        "epochs": epochs,
     }
-    findings = rules.findings(Run(books, summary, inside))
-    next_step = None if findings else advice.next_step(summary, trace.setup)
-    return {**summary, "findings": findings, "next_step": next_step}
+    predictor = None
+    if inside and whole["verdict"] not in ("too-short", None) and whole["wall_s"]:
+        predictor = (
+            Predictor(books, inside, sums, whole["wall_s"]) if books.is_steady.any() else None
+        )
+    found = rules.findings(Run(books, sums, summary, inside if predictor else None, predictor))
+    summary["findings"] = found
+    summary["what_if"] = what_if.rows(predictor, summary) if predictor and predictor.fits else None
+    summary["next_step"] = None if found else advice.next_step(summary, trace.setup)
+    return Analysis(books, inside, predictor, summary)
 
 
-def _figures(books: Books, first: int, stop: int) -> Figures:
-    epochs, setup = books.epochs[first:stop], books.trace.setup
-    span = slice(books.bounds[first], books.bounds[stop])
-
-    def total(values: Ns) -> int:
-        return int(values[span].sum())
-
-    wall = sum(epoch.end_ns - epoch.start_ns for epoch in epochs)
-    opening_and_closing = sum(e.ready_ns - e.start_ns + e.end_ns - e.closing_ns for e in epochs)
-    parts = {
-        "startup": opening_and_closing + total(books.startup),
-        "data_stall": total(books.stall),
-        "copy": total(books.copy),
-        "compute": total(books.compute),
-    }
-    lost = parts["startup"] + parts["data_stall"] + parts["copy"]
-    timed = setup.timing != "none"
-    unknown = (() if books.copy_seen else ("copy",)) if timed else ("data_stall", "copy", "compute")
-    known = {name: None if name in unknown else ns for name, ns in parts.items()}
-    known["other"] = wall - sum(ns or 0 for ns in known.values())
-
-    counts = books.steps["samples"][span]
-    samples = None if (counts == UNKNOWN).any() else int(counts.sum())
-    copied = setup.timing == "events" and bool(total(books.transfer))
-    transfer, exposed = total(books.transfer), total(books.transfer_exposed)
-    busy = verdict.kernel_share(books, span)
-    waits = books.host_wait[span][~books.is_first[span]]
-    ends = [epoch.end_ns for epoch in books.epochs[max(first - 1, 0) : stop]]
-    starts = [epoch.start_ns for epoch in books.epochs[max(first, 1) : stop]]
-    return {
-        "verdict": verdict.decide(books, span, parts, busy),
-        "steps": len(counts),
-        "samples": samples,
-        "wall_s": wall / 1e9,
-        "samples_per_s": samples / wall * 1e9 if samples and wall else None,
-        "breakdown_s": {name: _seconds(ns) for name, ns in known.items()},
-        "lost_share": lost / wall if timed and wall else None,
-        "max_speedup": wall / (wall - lost) if timed and parts["compute"] else None,
-        "host_wait_s": total(books.host_wait) / 1e9,
-        "wait_percentiles_s": _percentiles(waits),
-        "copy_total_s": transfer / 1e9 if copied else None,
-        "copy_exposed_s": exposed / 1e9 if copied else None,
-        "copy_hidden_s": (transfer - exposed) / 1e9 if copied else None,
-        "copy_bytes": total(books.transfer_bytes) if copied else None,
-        "staging_s": total(books.steps["staging_ns"]) / 1e9 if setup.moves_batches else None,
-        "gpu_busy": busy,
-        "warmup_steps": int(books.is_warmup[span].sum()),
-        "warmup_s": total(books.warmup) / 1e9,
-        "other_loaders_s": total(books.nested) / 1e9,
-        "between_epochs_s": sum(max(b - a, 0) for a, b in zip(ends, starts, strict=False)) / 1e9,
-    }
+def _worst_stalls(books: Books, inside: Inside | None) -> list[dict[str, Any]]:
+    if books.trace.setup.timing == "none":
+        return []
+    return [
+        {
+            "step": number,
+            "seconds": stall_ns / 1e9,
+            "stage": STAGES[stage] if stage >= 0 else None,
+            "worker": worker if worker >= 0 else None,
+            "slowest_index": index if index >= 0 else None,
+        }
+        for stall_ns, number, _, worker, stage, index in stalls.worst(books, inside).tolist()
+    ][:_LISTED]
 
 
 def _loader(inside: Inside) -> dict[str, Any]:
     batches = inside.batches
     slowest = np.sort(batches[batches["slowest_index"] >= 0], order="slowest_ns")[::-1][:_LISTED]
-    workers, counts = np.unique(batches["worker"], return_counts=True)
     return {
         "batch_s": {
             "sampler": inside.sampler_s,
@@ -113,7 +96,7 @@ def _loader(inside: Inside) -> dict[str, Any]:
         "run_queue": inside.run_queue,
         "workers": [
             {"worker": worker, "batches": count}
-            for worker, count in zip(workers.tolist(), counts.tolist(), strict=True)
+            for worker, count in sorted(inside.batches_by_worker.items())
             if worker >= 0
         ],
         "transforms": [
@@ -132,34 +115,24 @@ def _loader(inside: Inside) -> dict[str, Any]:
     }
 
 
-def _seconds(ns: int | None) -> float | None:
-    return None if ns is None else ns / 1e9
-
-
-def _percentiles(waits: Ns) -> dict[str, float] | None:
-    if not len(waits):
-        return None
-    values = (np.percentile(waits, [50, 90, 99, 100]) / 1e9).tolist()
-    return dict(zip(("p50", "p90", "p99", "max"), values, strict=True))
-
-
 def _sections(books: Books) -> list[dict[str, Any]]:
     trace = books.trace
     in_warmup = np.empty_like(books.is_warmup)
     in_warmup[books.rows] = books.is_warmup
     timed = trace.setup.timing != "none"
-    summaries = []
+    summaries, thinned = [], trace.thinned or Thinned(0)
     for index, name in enumerate(trace.section_names):
         calls = trace.sections[trace.sections["name"] == index]
         steady = calls[~in_warmup[calls["step"]]]
         device, measured = steady["device_ns"], timed and len(steady)
+        device_ns = int(device.sum()) + thinned.section_device_ns[index]
         summaries.append(
             {
                 "name": name,
-                "calls": len(steady),
-                "device_s": int(device.sum()) / 1e9 if timed else None,
+                "calls": len(steady) + thinned.section_calls[index],
+                "device_s": device_ns / 1e9 if timed else None,
                 "median_device_s": float(np.median(device)) / 1e9 if measured else None,
-                "host_s": int(steady["host_ns"].sum()) / 1e9,
+                "host_s": (int(steady["host_ns"].sum()) + thinned.section_host_ns[index]) / 1e9,
                 "warmup_s": int(calls["device_ns"].sum() - device.sum()) / 1e9 if timed else None,
             }
         )
@@ -175,13 +148,21 @@ def _sections(books: Books) -> list[dict[str, Any]]:
 def _notes(books: Books, figures: Figures) -> list[str]:
     setup, steps = books.trace.setup, books.steps
     notes = []
+    if (thinned := books.trace.thinned) and thinned.steps:
+        notes.append(
+            f"Steps {thinned.after:,} to {thinned.after + thinned.steps - 1:,} were thinned to "
+            "their totals and worst stalls. Totals are exact; percentiles, means and causes are "
+            f"from the other {len(steps):,} steps."
+        )
     if setup.timing == "none":
         notes.append(
             f"Device time cannot be measured on '{setup.device}'. Host wait is only an upper bound "
             "on the time lost, because the device may work meanwhile."
         )
     seen, unseen = steps["copy_bytes"].sum(), steps["unseen_bytes"].sum()
-    if not books.copy_seen or seen < _MOSTLY_SEEN * (seen + unseen):
+    if setup.copies_inside:
+        notes.append("This loader moves batches to the GPU itself: that copy is inside the stall.")
+    elif not books.copy_seen or seen < _MOSTLY_SEEN * (seen + unseen):
         notes.append(
             f"No .to() or .cuda() was seen for {unseen / (seen + unseen):.0%} of the batch. If it "
             "goes to the GPU by another route, that copy is inside compute: pass device= to wrap()."

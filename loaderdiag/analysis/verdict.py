@@ -3,6 +3,7 @@
 import numpy as np
 
 from loaderdiag.analysis.accounting import Books
+from loaderdiag.trace.thinned import Totals
 
 MIN_STEPS = 5
 # The share of the loop's time from which the data is called the limit.
@@ -15,21 +16,21 @@ _UTILIZATION_WINDOW_NS = 400_000_000
 _MIN_COVERAGE = 0.85
 
 
-def decide(books: Books, span: slice, parts: dict[str, int], busy: float | None) -> str | None:
-    # After `next(iter(loader))` the work comes when the epoch is already over.
-    peeks = books.is_first[span] & (books.steps["cut_short"][span] == 1)
-    if (books.is_steady[span] & ~peeks).sum() < MIN_STEPS:
+def decide(books: Books, sums: Totals, launch_bound: bool) -> str | None:
+    if sums.judged < MIN_STEPS:
         return "too-short"
     if books.trace.setup.timing == "none":
         return None
-    waiting = parts["startup"] + parts["data_stall"]
-    lost = waiting + parts["copy"]
-    if lost and lost >= NOTABLE_LOSS * (lost + parts["compute"]):
-        return "input" if waiting >= parts["copy"] else "copy"
+    waiting = sums.startup + sums.stall
+    lost = waiting + sums.copy
+    if lost and lost >= NOTABLE_LOSS * (lost + sums.compute):
+        return "input" if waiting >= sums.copy else "copy"
+    return "launch" if launch_bound else "compute"
+
+
+def is_launch_bound(books: Books, span: slice, busy: float | None) -> bool:
     # With no kernels at all, this loop runs on the host of a program that also uses a GPU.
-    if busy and busy < _MOSTLY_IDLE and not device_is_behind(books, span):
-        return "launch"
-    return "compute"
+    return bool(busy and busy < _MOSTLY_IDLE and not device_is_behind(books, span))
 
 
 def device_is_behind(books: Books, span: slice) -> bool:
@@ -43,7 +44,7 @@ def kernel_share(books: Books, span: slice) -> float | None:
     """The share of compute time in which a kernel ran, from readings taken amid steady steps."""
     done, compute = books.done[span], books.compute[span]
     samples = books.trace.utilization
-    if not len(done):
+    if not len(done) or not len(samples):
         return None
     latest = done.max() + _UTILIZATION_WINDOW_NS
     samples = samples[(samples["at_ns"] >= done.min()) & (samples["at_ns"] <= latest)]

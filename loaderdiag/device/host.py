@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from torch.utils.data import get_worker_info
 
 now_ns = time.perf_counter_ns
 
@@ -27,6 +28,10 @@ def cores() -> int:
 def available_bytes() -> int:
     """Memory that this process can still take: free RAM, or less if a cgroup says so."""
     return max(0, min([psutil.virtual_memory().available, *_cgroup_headrooms()]))
+
+
+def is_loader_worker() -> bool:
+    return get_worker_info() is not None
 
 
 def ranks_on_node() -> int:

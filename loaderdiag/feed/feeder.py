@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from loaderdiag.device import host, select
-from loaderdiag.feed import routes
+from loaderdiag.feed import delegating, routes
 from loaderdiag.feed.mover import Mover, Parcel
 from loaderdiag.feed.options import Options
 from loaderdiag.feed.ring.loan import REFUSED, Detour, Loan
@@ -23,11 +23,14 @@ if TYPE_CHECKING:
     from loaderdiag.device.cuda import Gpu
 
 # A batch that is under way and the path it took, or the error that stands in its place.
-_Queue = deque[tuple[Parcel, routes.Path] | Exception]
+_Queue = deque[tuple[Parcel, routes.Path | None] | Exception]
 
 
 class Feeder:
     """With `prefetch=False` it fetches a batch only when asked."""
+
+    # False if the loader gets a new feeder for each epoch.
+    lasting = True
 
     def __init__(
         self,
@@ -46,8 +49,12 @@ class Feeder:
         self._carried: _Queue = deque()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = self.device, self.prefetch, self.options, self._timed, self._instrument
-        return Feeder, (self.loader, *settings)
+        return Feeder, (self.loader, *self.settings)
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """The arguments after the loader."""
+        return self.device, self.prefetch, self.options, self._timed, self._instrument
 
     @cached_property
     def gpu(self) -> Gpu | None:
@@ -71,12 +78,29 @@ class Feeder:
 
     @cached_property
     def _router(self) -> routes.Router:
-        return routes.Router(self.loader, self.gpu, self.prefetch, self.options, self._instrument)
+        settings = self.gpu, self.prefetch, self.options, self._instrument, self.lasting
+        return routes.Router(self.loader, *settings)
+
+    @cached_property
+    def _inner(self) -> Feeder | None:
+        loader = facts.inner_loader(self.loader)
+        if loader is None or not (self.prefetch or self._instrument):
+            return None
+        options = Options(memory_limit=self.options.memory_limit)
+        inner = Feeder(loader, None, self.prefetch, options, False, self._instrument)
+        inner.paths, inner.lasting = self.paths, self.lasting
+        return inner
 
     def open(self, resume: bool = False) -> Feed:
         self.mover.make_room()
-        route = routes.resumed(self.loader) if resume else self._router.open(self.mover.settle)
-        untouched = self.device is None and not self.prefetch and self.options == Options()
+        if resume:
+            route = routes.resumed(self.loader)
+        elif self._inner is not None:
+            route = delegating.open_route(self.loader, self._inner)
+        else:
+            route = self._router.open(self.mover.settle)
+        busy = self.device is not None or self.prefetch or route.take_shutdown_ns
+        untouched = not busy and self.options == Options()
         queue = self._carried if facts.is_one_shot(self.loader) else deque()
         feed = (_PassThrough if untouched else Feed)(self, route, queue)
         self._feeds.add(feed)
@@ -87,7 +111,7 @@ class Feeder:
             feed.close()
         if "mover" in vars(self):
             self.mover.settle()
-            self._router.close()
+            (self._inner or self._router).close()
 
 
 class Feed:
@@ -112,8 +136,14 @@ class Feed:
         start_ns = host.now_ns()
         batch = parcel.deliver()
         self.staging_ns += host.now_ns() - start_ns
-        self._feeder.paths[path] += 1
+        if path is not None:
+            self._feeder.paths[path] += 1
         return batch, parcel
+
+    def attribute(self, name: str) -> Any:
+        """Of the loader's own iterator."""
+        iterator = self._route and self._route.iterator
+        return getattr(getattr(iterator, "__wrapped__", iterator), name)
 
     def _may_look_further(self) -> bool:
         newest = self._queue[-1]
@@ -136,6 +166,8 @@ class Feed:
                 self.shutdown_ns = host.now_ns() - ask_ns
                 return
             got_ns = host.now_ns()
+            if route.take_shutdown_ns is not None:
+                self.shutdown_ns += route.take_shutdown_ns()
             self._send(item, route)
             del item  # freeing a large host batch takes time, which belongs to the staging
             self.staging_ns += host.now_ns() - got_ns

@@ -40,8 +40,11 @@ class Prefetcher(LoaderProxy):
     ) -> None:
         facts.require_iterable(loader)
         options = checked_options(depth, transform, keep_on_host, memory_limit)
-        self.__wrapped__ = loader
-        self._feeder = Feeder(loader, select.resolve(device)[0], True, options, timed=False)
+        self._feed_by(Feeder(loader, select.resolve(device)[0], True, options, timed=False))
+
+    def _feed_by(self, feeder: Feeder) -> None:
+        self.__wrapped__, self._feeder, settings = feeder.loader, feeder, feeder.settings
+        self._allow_rebuilding(lambda loader: _restored(Feeder(loader, *settings)))
 
     def __iter__(self) -> Iterator[Any]:
         return _Batches(self._feeder.open(), self.__wrapped__)
@@ -55,7 +58,7 @@ class Prefetcher(LoaderProxy):
 
 def _restored(feeder: Feeder) -> Prefetcher:
     prefetcher = Prefetcher.__new__(Prefetcher)
-    prefetcher.__wrapped__, prefetcher._feeder = feeder.loader, feeder
+    prefetcher._feed_by(feeder)
     return prefetcher
 
 

@@ -36,10 +36,13 @@ class Route:
     """One pass over the loader."""
 
     iterator: Iterator[Any]
-    path: Path
+    # None if an inner feed counts the paths.
+    path: Path | None
     # Whether a batch is sure to stay as it is while later ones are fetched.
     stable: bool = True
     finish: Callable[[], object] = lambda: None
+    # For a loader with a look-ahead of its own: the time in which that met the epoch's end.
+    take_shutdown_ns: Callable[[], int] | None = None
 
 
 def resumed(iterator: Iterator[Any]) -> Route:
@@ -67,6 +70,7 @@ class Router:
         prefetch: bool,
         options: Options,
         instrument: Instrument | None,
+        lasting: bool,
     ) -> None:
         self._loader, self._gpu, self._prefetch, self._options = loader, gpu, prefetch, options
         self._rings: weakref.WeakSet[Ring] = weakref.WeakSet()
@@ -74,7 +78,7 @@ class Router:
         stock = facts.is_stock(loader)
         self._instrument = instrument if stock and facts.can_be_probed(loader) else None
         purpose = bool(self._instrument), prefetch and (gpu, options.kept, options.memory_limit)
-        self._keeper = Keeper(loader, purpose) if stock else None
+        self._keeper = Keeper(loader, purpose, lasting) if stock else None
 
     def open(self, settle: Callable[[], None]) -> Route:
         """Call `iter()` exactly once. `settle` waits for the copies that still read the ring."""

@@ -8,6 +8,9 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, default_collate
 
+# Where a loader that accelerate has prepared keeps the one that does the loading.
+INNER = "base_dataloader"
+
 _ITERATION_HOOKS = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
 _PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn", "num_workers")
 _TORCH_SAMPLERS = (
@@ -43,6 +46,30 @@ def setting(loader: Any, name: str) -> Any:
     return getattr(loader, name, None) if isinstance(loader, DataLoader) else None
 
 
+def batch_size(loader: Any) -> int | None:
+    """Of torch's own batch sampler, which accelerate wraps in another that may split batches."""
+    size, sampler = setting(loader, "batch_size"), setting(loader, "batch_sampler")
+    if size is None and inner_loader(loader) and not getattr(sampler, "split_batches", True):
+        sampler = sampler.batch_sampler
+    if size is None and type(sampler) is data.BatchSampler:
+        size = sampler.batch_size
+    return size if type(size) is int else None
+
+
+def inner_loader(loader: Any) -> DataLoader[Any] | None:
+    """The stock DataLoader in one that accelerate has prepared."""
+    if not type(loader).__module__.startswith("accelerate."):
+        return None
+    inner = vars(loader).get(INNER)
+    return inner if is_stock(inner) else None
+
+
+def copies_inside(loader: Any) -> bool:
+    """Whether accelerate moves this loader's batches to a GPU."""
+    prepared = type(loader).__module__.startswith("accelerate.")
+    return prepared and str(vars(loader).get("device")).startswith("cuda")
+
+
 def pins(loader: Any) -> bool:
     return bool(setting(loader, "pin_memory")) and torch.cuda.is_available()
 
@@ -70,9 +97,7 @@ def can_be_probed(loader: DataLoader[Any]) -> bool:
     )
 
 
-def start_method(loader: DataLoader[Any]) -> str | None:
-    if not loader.num_workers:
-        return None
+def start_method(loader: DataLoader[Any]) -> str:
     method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
     return method or multiprocessing.get_all_start_methods()[0]
 
@@ -104,6 +129,11 @@ def is_one_shot(loader: Any) -> bool:
     """Whether `loader` is an iterator that can only go on from where it stopped."""
     known = ("builtins", "itertools", DataLoader.__module__)
     return isinstance(loader, Iterator) and type(loader).__module__ in known
+
+
+def planned_batches(loader: Any) -> int | None:
+    """For trainers that count batches, and never ask for one beyond the last."""
+    return len(loader) if planned_samples(loader) is not None else None
 
 
 def planned_samples(loader: Any) -> int | None:

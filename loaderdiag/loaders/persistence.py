@@ -25,13 +25,18 @@ _by_loader: weakref.WeakKeyDictionary[Any, Kept] = weakref.WeakKeyDictionary()
 
 
 class Keeper:
-    """One wrapper's access. Wrappers with an equal `purpose` share the workers."""
+    """One wrapper's access. Wrappers with an equal `purpose` share the workers.
 
-    def __init__(self, loader: DataLoader[Any], purpose: object) -> None:
+    A wrapper that is not `lasting` serves one epoch, and so cannot keep them by itself.
+    """
+
+    def __init__(self, loader: DataLoader[Any], purpose: object, lasting: bool) -> None:
         self._loader, self._purpose = loader, purpose
         self._table = _by_loader
         hooks = loader.collate_fn, loader.worker_init_fn
-        if any(hasattr(hook, "__self__") or getattr(hook, "__closure__", None) for hook in hooks):
+        if lasting and any(
+            hasattr(h, "__self__") or getattr(h, "__closure__", None) for h in hooks
+        ):
             # A method or closure may lead back to the loader, which could then never be collected.
             self._table = weakref.WeakKeyDictionary()
 

@@ -1,6 +1,6 @@
 """Standing in for the user's loader."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
@@ -22,8 +22,24 @@ class LoaderProxy:
         """Frameworks shard a loader across ranks only if `isinstance` calls it a DataLoader."""
         return DataLoader if isinstance(self.__wrapped__, DataLoader) else type(self)
 
+    def _allow_rebuilding(self, rewrap: Callable[[Any], "LoaderProxy"]) -> None:
+        """Lightning inserts its sampler by calling `type(loader)` with the loader's attributes.
+
+        So this proxy gets a class of its own, which builds the inner loader and wraps that.
+        """
+        inner, cls = type(self.__wrapped__), type(self)
+        if issubclass(inner, DataLoader):
+            members = {
+                "__slots__": (),
+                "__module__": cls.__module__,
+                "__new__": lambda _, *args, **kwargs: rewrap(inner(*args, **kwargs)),
+                "__init__": property(lambda proxy: proxy.__wrapped__.__init__),
+                "__dict__": property(lambda proxy: vars(proxy.__wrapped__)),
+            }
+            vars(object)["__class__"].__set__(self, type(cls.__name__, (cls,), members))
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or hasattr(type(self), name):
+        if name.endswith("__") or hasattr(type(self), name):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from loaderdiag.device.marks import Mark
+from loaderdiag.feed.feeder import Feeder
 from loaderdiag.feed.mover import Parcel
 from loaderdiag.loaders.proxy import IteratorProxy
 from loaderdiag.record import open_steps
-from loaderdiag.record.open_steps import PendingStep, running
-from loaderdiag.record.recorder import EpochMarks, Recorder
+from loaderdiag.record.open_steps import EpochMarks, PendingStep, running
+from loaderdiag.record.recorder import Recorder
 from loaderdiag.record.samples import SampleCounter, shapes_hash
 from loaderdiag.record.surroundings import time_collections
 
@@ -21,12 +22,14 @@ class MeasuredEpoch(IteratorProxy):
     _over = True
     _stop_timing_gc: Callable[[], object] | None = None
     _step: PendingStep | None = None
+    _marks: EpochMarks
+    _given = 0
 
-    def __init__(self, recorder: Recorder, resume: bool) -> None:
-        super().__init__(recorder.feeder.loader)
-        self._recorder, self._pid = recorder, os.getpid()
-        start = self._guarded(self._begin)
-        self._feed = recorder.feeder.open(resume)
+    def __init__(self, recorder: Recorder, feeder: Feeder, resume: bool = False) -> None:
+        super().__init__(feeder.loader)
+        self._recorder, self._pid, self._moves = recorder, os.getpid(), feeder.gpu is not None
+        start = self._guarded(self._begin, feeder)
+        self._feed = feeder.open(resume)
         if start is not None:
             self._guarded(self._opened, start)
 
@@ -50,6 +53,12 @@ class MeasuredEpoch(IteratorProxy):
                 self._give_up(error)
         return batch
 
+    def __getattr__(self, name: str) -> Any:
+        """Some programs look into the DataLoader's own iterator."""
+        if name in ("_feed", "_loader", "close", "send", "throw") or name.startswith("__"):
+            raise AttributeError(name)
+        return self._feed.attribute(name)
+
     def abandon(self, getpid: Any = os.getpid, exiting: Any = sys.is_finalizing) -> None:
         """End the epoch early. After `break`, the loop's dropping the iterator does this.
 
@@ -62,7 +71,8 @@ class MeasuredEpoch(IteratorProxy):
         if closing is not None:
             self._guarded(self._end, closing, False)
         self._leave_step()
-        self._over = True
+        self._marks.complete = self._marks.complete or self._given == self._samples.batches
+        self._stop()
 
     __del__ = abandon
 
@@ -76,25 +86,27 @@ class MeasuredEpoch(IteratorProxy):
     def _give_up(self, error: Exception) -> None:
         self._leave_step()
         self._recorder.faults.report(error)
-        self._over = True
+        self._stop()
 
-    def _begin(self) -> Mark:
+    def _stop(self) -> None:
+        if not self._over:
+            self._marks.is_over = self._over = True
+        if self._stop_timing_gc is not None:
+            self._stop_timing_gc()
+
+    def _begin(self, feeder: Feeder) -> Mark:
         recorder = self._recorder
-        if recorder.timer.searching:
-            recorder.timer.search()
+        recorder.adopt(feeder)
         self._samples = SampleCounter(self._loader, recorder.count_samples)
         return recorder.timer.mark()
 
     def _opened(self, start: Mark) -> None:
         recorder = self._recorder
-        self._marks = marks = EpochMarks(start)
-        marks.ready = marks.closing = marks.end = recorder.timer.mark()
-        self._index = len(recorder.epochs)
-        recorder.epochs.append(marks)
+        self._marks = marks = recorder.open_epoch(start, recorder.timer.mark())
+        self._number, self._over = marks.number, False
         open_steps.exclude(recorder.timer, start, marks.ready)
         if recorder.surroundings is not None:
             self._stop_timing_gc = time_collections(self, recorder.surroundings)
-        self._over = False
 
     def _ask(self) -> Mark | None:
         recorder = self._recorder
@@ -112,12 +124,19 @@ class MeasuredEpoch(IteratorProxy):
     def _give(self, ask: Mark, batch: Any, parcel: Parcel) -> None:
         recorder, feed = self._recorder, self._feed
         timer = recorder.timer
-        step = PendingStep(timer, self._index, ask, timer.mark(), self._samples.count(batch))
-        if recorder.feeder.gpu is not None:
+        step = PendingStep(timer, self._number, ask, timer.mark(), self._samples.count(batch))
+        if not self._given:
+            step.is_first = True
+        self._given += 1
+        recorder.steps += 1
+        if self._moves:
             step.costs = feed.held_ns, feed.shutdown_ns, feed.staging_ns
             step.copies, step.copy_bytes = parcel.copies, parcel.nbytes
-        elif timer.gpu is not None:
-            step.watch = recorder.watcher.watch(batch, timer.gpu)
+        else:
+            if feed.shutdown_ns:
+                step.costs = 0, feed.shutdown_ns, 0
+            if timer.gpu is not None:
+                step.watch = recorder.watcher.watch(batch, timer.gpu)
         if timer.tunes_shapes:
             step.shapes = shapes_hash(batch)
         if running:
@@ -149,7 +168,7 @@ class MeasuredEpoch(IteratorProxy):
             return None
         now = recorder.timer.mark()
         step.cut_short = True
-        step.done = self._marks.closing = self._marks.end = recorder.end_of_open_step(step, now)
+        step.done = self._marks.closing = self._marks.end = self._marks.end_of_open_step(step, now)
         if step.done is not now:
             return None
         open_steps.exclude(recorder.timer, step.give, now)
@@ -159,6 +178,5 @@ class MeasuredEpoch(IteratorProxy):
         marks = self._marks
         marks.closing, marks.end, marks.complete = closing, self._recorder.timer.mark(), complete
         open_steps.exclude(self._recorder.timer, closing, marks.end)
-        if self._stop_timing_gc is not None:
-            self._stop_timing_gc()
-        self._over = True
+        self._stop()
+        self._recorder.timer.read()  # nothing else may, until the next epoch

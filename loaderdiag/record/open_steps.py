@@ -1,4 +1,4 @@
-"""Steps whose marks the device has yet to reach, and the ones that are running right now.
+"""Steps and epochs whose marks the device has yet to reach, and the steps that run right now.
 
 Several wrapped loaders can be in a step at once. One rule sorts them out: whatever another loader
 begins and ends inside my step, be it a fetch or a whole step, is not my compute. So validation in
@@ -10,11 +10,12 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from loaderdiag.device.marks import Mark
-from loaderdiag.trace.model import UNKNOWN, Step
+from loaderdiag.trace.model import UNKNOWN, Epoch, Step
 
 if TYPE_CHECKING:
     from loaderdiag.record.own_copies import Watch
@@ -32,7 +33,7 @@ class PendingStep:
     copy_bytes = shapes = 0
     watch: Watch | None = None
     done: Mark | None = None
-    cut_short = False
+    is_first = cut_short = False
     # When wrappers are stacked, the outer ones, whose steps are this one's too.
     feeds: tuple[Timer, ...] = ()
 
@@ -53,6 +54,7 @@ class PendingStep:
         copies = watch.copies if watch else self.copies
         return Step(
             self.epoch,
+            self.is_first,
             ask.host_ns,
             give.host_ns,
             done.host_ns,
@@ -71,6 +73,38 @@ class PendingStep:
             cut_short,
             self.shapes,
         )
+
+
+class EpochMarks:
+    """Until the epoch is over, `closing` and `end` are the latest mark seen."""
+
+    is_over = complete = False
+    next_start: Mark | None = None
+    _passed_on: Epoch | None = None
+
+    def __init__(self, number: int, start: Mark, ready: Mark) -> None:
+        self.number, self.start = number, start
+        self.ready = self.closing = self.end = ready
+
+    def row(self, pending: deque[PendingStep]) -> Epoch:
+        """Until it and all its steps are final, it ends with the last step that is."""
+        is_final = self.is_over and self.end.event is None
+        if is_final and all(step.epoch != self.number for step in pending.copy()):
+            return self.as_if(self.closing, self.end)
+        return self.as_if(self.ready, self.ready)._replace(complete=False, is_open=True)
+
+    def as_if(self, closing: Mark, end: Mark) -> Epoch:
+        instants = (mark.device_ns for mark in (self.start, self.ready, closing, end))
+        return Epoch._make((self.number, *instants, self.complete, False))
+
+    def is_news(self, row: Epoch) -> bool:
+        before, self._passed_on = self._passed_on, row
+        return row != before
+
+    def end_of_open_step(self, step: PendingStep, now: Mark) -> Mark:
+        """A step that was left open is over at the latest when the next epoch starts."""
+        later = self.next_start
+        return later if later is not None and later.serial > step.give.serial else now
 
 
 def _total_ns(spans: Sequence[Span]) -> int:

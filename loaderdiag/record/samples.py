@@ -20,9 +20,10 @@ class SampleCounter:
 
     def __init__(self, loader: Any, users: Callable[[Any], int] | None) -> None:
         self._users = users
-        self._batch_size: int | None = facts.setting(loader, "batch_size")
+        self._batch_size = facts.batch_size(loader)
         # A filter in the collate function or out-of-order delivery leaves the total as it is.
         self._left = facts.planned_samples(loader)
+        self.batches = facts.planned_batches(loader)
 
     def count(self, batch: Any) -> int:
         if self._users is not None:

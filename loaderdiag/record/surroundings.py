@@ -1,11 +1,13 @@
 """Sampling the main process and its machine between steps."""
 
-import copy
+import dataclasses
 import gc
 import os
 import weakref
+from contextlib import suppress
 from typing import Any
 
+import psutil
 import torch
 
 from loaderdiag.device import host
@@ -13,6 +15,7 @@ from loaderdiag.record.probes import system
 from loaderdiag.trace.probed import IN_PROCESS, Surroundings
 
 _LONG_PAUSE_NS = 2_000_000
+_MAX_PAUSES = 1000
 # The gap between samples grows with the run, so that their number and cost stay small.
 _FIRST_GAP_NS = 300_000_000
 _GAP_TO_RUN = 10
@@ -29,6 +32,7 @@ class _GcTimer:
             self._start_ns = now_ns
         elif self._start_ns and now_ns - self._start_ns > _LONG_PAUSE_NS:
             self._pauses.append((self._start_ns, now_ns - self._start_ns))
+            del self._pauses[:-_MAX_PAUSES]
 
 
 def time_collections(epoch: object, sampler: "Sampler") -> Any:
@@ -54,7 +58,8 @@ class Sampler:
         if now_ns < self._next_ns:
             return
         self._next_ns = now_ns + max(_FIRST_GAP_NS, (now_ns - self._start_ns) // _GAP_TO_RUN)
-        self.seen.main.append(system.sample_process(IN_PROCESS))
+        with suppress(OSError, psutil.Error):  # such as no descriptor to spare
+            self.seen.main.append(system.sample_process(IN_PROCESS))
         modes = {
             "torch.autograd.set_detect_anomaly(True)": torch.is_anomaly_enabled(),
             "CUDA_LAUNCH_BLOCKING=1": uses_gpu and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
@@ -63,7 +68,8 @@ class Sampler:
         known += [mode for mode, is_on in modes.items() if is_on and mode not in known]
 
     def snapshot(self) -> Surroundings:
-        seen, throttled_ns = copy.deepcopy(self.seen), host.throttled_ns()
+        seen, throttled_ns = self.seen, self.seen.quota_cores and host.throttled_ns()
         if throttled_ns is not None and self._throttled_before_ns is not None:
-            seen.throttled_ns = throttled_ns - self._throttled_before_ns
-        return seen
+            seen.throttled_ns = int(throttled_ns) - self._throttled_before_ns
+        lists = {name: list(value) for name, value in vars(seen).items() if type(value) is list}
+        return dataclasses.replace(seen, **lists)  # type: ignore[arg-type]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+from array import array
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,7 +11,7 @@ import torch
 from loaderdiag.device import host, select
 from loaderdiag.device.marks import Mark
 from loaderdiag.record.faults import Faults
-from loaderdiag.trace.model import Timing, Utilization
+from loaderdiag.trace.model import Setup, Timing
 
 if TYPE_CHECKING:
     from loaderdiag.device.cuda import Gpu
@@ -23,13 +25,17 @@ class Timer:
         self.gpu: Gpu | None = None
         self.device = "cpu" if device is None else str(device)
         self.timing: Timing = "host" if device is None or device.type == "cpu" else "none"
-        self.utilization: list[Utilization] = []
+        self.utilization = array("q")
         self.searching = self.timing == "host"  # batches on the host say nothing of the model
         # Whether cuDNN searches for the best kernels anew for each input shape.
         self.tunes_shapes = False
         self._next_utilization_ns = 0
         if gpu is not None:
             self._attach(gpu)
+
+    def describe(self, setup: Setup) -> Setup:
+        name = self.gpu.name if self.gpu else None
+        return dataclasses.replace(setup, device=self.device, device_name=name, timing=self.timing)
 
     def search(self) -> None:
         """A program may begin to use an accelerator at any time."""
@@ -61,4 +67,4 @@ class Timer:
         if now_ns >= self._next_utilization_ns:
             self._next_utilization_ns = now_ns + _UTILIZATION_EVERY_NS
             if (percent := gpu.utilization()) is not None:
-                self.utilization.append(Utilization(now_ns, percent))
+                self.utilization.fromlist([now_ns, percent])

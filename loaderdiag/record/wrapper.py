@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from loaderdiag.analysis import recent
+from loaderdiag.analysis.job import job_of
 from loaderdiag.device import select
 from loaderdiag.feed.feeder import Feeder
 from loaderdiag.feed.options import Options, checked_options
 from loaderdiag.feed.prefetcher import Prefetcher
 from loaderdiag.loaders import facts
 from loaderdiag.loaders.proxy import LoaderProxy
+from loaderdiag.record import capturing, session
 from loaderdiag.record.epoch import MeasuredEpoch
 from loaderdiag.record.probes.instrument import Probes
 from loaderdiag.record.recorder import Recorder
@@ -24,6 +28,7 @@ def wrap(
     *,
     prefetch: bool = False,
     name: str | None = None,
+    capture: str | os.PathLike[str] | None = None,
     samples: Callable[[Any], int] | None = None,
     probes: bool = True,
     late_s: float | None = 60,
@@ -40,6 +45,7 @@ def wrap(
             still timed on the GPU if the program uses one.
         prefetch: Feed as `Prefetcher` does. Without it, no batch is fetched early.
         name: What the report calls this loader.
+        capture: A folder to record into as the loop runs, for `load` or `loaderdiag report`.
         samples: Counts a batch's samples, for batches whose first dimension is something else.
         probes: Look inside a stock DataLoader and its workers, to name the cause of a stall.
         late_s: Say once what each worker is doing when a batch takes this long. None for never.
@@ -63,38 +69,56 @@ def wrap(
         raise ValueError("depth and memory_limit are for prefetching: add prefetch=True.")
     inside = Probes(late_s) if probes else None
     feeder = Feeder(loader, target, prefetch, options, timed=True, instrument=inside)
-    recorder = Recorder(feeder, name, samples, inside)
-    return (MeasuredIterator if isinstance(loader, Iterator) else MeasuredLoader)(recorder)
+    folder = None if capture is None else capturing.checked_folder(capture)
+    return _measured(feeder, session.new_recorder(name, samples, inside, folder))
+
+
+def _measured(feeder: Feeder, recorder: Recorder) -> MeasuredLoader:
+    is_iterator = isinstance(feeder.loader, Iterator)
+    return (MeasuredIterator if is_iterator else MeasuredLoader)(feeder, recorder)
 
 
 class MeasuredLoader(LoaderProxy):
-    __slots__ = ("_epochs", "_recorder")
+    __slots__ = ("_epochs", "_feeder", "_recorder")
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.__wrapped__ = recorder.feeder.loader
-        self._recorder = recorder
+    def __init__(self, feeder: Feeder, recorder: Recorder) -> None:
+        self.__wrapped__, self._feeder, self._recorder = feeder.loader, feeder, recorder
         self._epochs: weakref.WeakSet[MeasuredEpoch] = weakref.WeakSet()
+        settings = feeder.settings
+        self._allow_rebuilding(lambda loader: _measured(Feeder(loader, *settings), recorder))
+        recorder.users.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled or deep copy has the same settings, and starts with no measurements."""
-        return type(self), (self._recorder,)
+        return _measured, (self._feeder, self._recorder)
 
     def __iter__(self) -> Iterator[Any]:
         return self._open(resume=False)
 
     def _open(self, resume: bool) -> MeasuredEpoch:
-        epoch = MeasuredEpoch(self._recorder, resume)
+        epoch = session.open_epoch(self._recorder, self._feeder, resume)
         self._epochs.add(epoch)
         return epoch
 
     def report(self) -> Report:
         """Everything measured so far. This call waits for the GPU to finish its queue."""
-        return Report(self._recorder.trace())
+        if not self._recorder.has_begun:
+            self._recorder.adopt(self._feeder)
+        return Report(job_of([self._recorder.trace()]))
+
+    def recent(self, steps: int = 100) -> dict[str, float]:
+        """Figures of the last `steps` that the device has finished, for a logger. It never waits.
+
+        What was not measured is left out.
+        """
+        if type(steps) is not int or steps < 1:
+            raise ValueError(f"steps must be a whole number, at least 1, not {steps!r}")
+        return recent.figures(self._recorder.latest(steps)) if self._recorder.has_begun else {}
 
     def _release(self) -> None:
         for epoch in list(self._epochs):
             epoch.abandon()
-        self._recorder.feeder.close()
+        self._feeder.close()
 
 
 class MeasuredIterator(MeasuredLoader):
@@ -102,8 +126,8 @@ class MeasuredIterator(MeasuredLoader):
 
     __slots__ = ("_stepping",)
 
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder)
+    def __init__(self, feeder: Feeder, recorder: Recorder) -> None:
+        super().__init__(feeder, recorder)
         self._stepping: MeasuredEpoch | None = None
 
     def __next__(self) -> Any:

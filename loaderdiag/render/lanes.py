@@ -18,7 +18,7 @@ _MAX_WORKER_LANES = 32
 _DARK = (PARTS["compute"][1], STAGES["items"][1])
 
 
-class _Lanes:
+class Lanes:
     def __init__(self, axes: Axes, books: Books, window: range) -> None:
         self.axes, self.names = axes, list[str]()
         self._window = window
@@ -29,6 +29,13 @@ class _Lanes:
 
     def begin(self, name: str) -> None:
         self.names.append(name)
+
+    def finish(self, title: str) -> None:
+        axes, count = self.axes, len(self.names)
+        axes.set_yticks(range(count), self.names)
+        margin = 0.5 if count > 1 else 0.9
+        axes.set(xlim=(0, self.length_ms), ylim=(count - 1 + margin, -margin), xlabel="ms")
+        axes.set_title(title, loc="left", fontsize=11)
 
     def bars(self, starts: Any, lengths: Any, colour: str, numbers: Any = None) -> None:
         lefts, widths = (starts - self._origin) / 1e6, lengths / 1e6
@@ -50,7 +57,7 @@ class _Lanes:
         rights = np.minimum(lefts + widths, self.length_ms)
         lefts = np.maximum(lefts, 0)
         for index in np.flatnonzero(
-            rights - lefts > 0.009 * len(str(len(starts))) * self.length_ms
+            rights - lefts > 0.009 * len(str(numbers.max(initial=0))) * self.length_ms
         ):
             middle = (lefts[index] + rights[index]) / 2
             self.axes.text(
@@ -68,7 +75,7 @@ def worker_lanes(books: Books, inside: Inside | None) -> int:
     return min(books.trace.setup.num_workers or 1, _MAX_WORKER_LANES) if inside else 0
 
 
-def _draw_workers(lanes: _Lanes, books: Books, inside: Inside) -> None:
+def _draw_workers(lanes: Lanes, books: Books, inside: Inside) -> None:
     """A batch carries the number of the step that waited for it."""
     for worker in range(worker_lanes(books, inside)):
         lanes.begin(f"worker {worker}" if books.trace.setup.num_workers else "loading")
@@ -79,14 +86,28 @@ def _draw_workers(lanes: _Lanes, books: Books, inside: Inside) -> None:
             ("collate_start_ns", "collate_end_ns", "collate"),
             ("send_start_ns", "send_end_ns", "handover"),
         ):
-            numbers = inside.step_of[own] if stage == "items" else None
+            numbers = books.numbers[inside.step_of[own]] if stage == "items" else None
             lanes.bars(batches[start], batches[end] - batches[start], STAGES[stage][1], numbers)
 
 
+def draw_device(lanes: Lanes, books: Books, offset_ns: int = 0, left_out: Any = 0) -> None:
+    """`left_out` is a part of each step's compute that the caller draws."""
+    at = books.ask + offset_ns
+    for part, length in (
+        ("startup", books.startup),
+        ("data_stall", books.stall),
+        ("copy", books.copy),
+        ("compute", books.compute - left_out),
+        ("other", books.warmup + books.nested),
+    ):
+        lanes.bars(at, length, PARTS[part][1], books.numbers if part == "compute" else None)
+        at = at + length
+
+
 def draw(axes: Axes, books: Books, inside: Inside | None, window: range) -> None:
-    lanes, steps, timing = _Lanes(axes, books, window), books.steps, books.trace.setup.timing
+    lanes, steps, timing = Lanes(axes, books, window), books.steps, books.trace.setup.timing
     colours = {part: colour for part, (_, colour) in PARTS.items()}
-    numbers = np.arange(len(steps))
+    numbers = books.numbers
     if inside is not None:
         _draw_workers(lanes, books, inside)
     if timing != "host":
@@ -102,18 +123,6 @@ def draw(axes: Axes, books: Books, inside: Inside | None, window: range) -> None
         lanes.bars(starts, np.where(sampled_out, books.transfer, length), colours["copy"])
     if timing != "none":
         lanes.begin("GPU" if timing == "events" else "host")
-        at = books.ask
-        for part, length in (
-            ("startup", books.startup),
-            ("data_stall", books.stall),
-            ("copy", books.copy),
-            ("compute", books.compute),
-            ("other", books.warmup + books.nested),
-        ):
-            lanes.bars(at, length, colours[part], numbers if part == "compute" else None)
-            at = at + length
-    axes.set_yticks(range(len(lanes.names)), lanes.names)
-    margin = 0.5 if len(lanes.names) > 1 else 0.9
-    axes.set(xlim=(0, lanes.length_ms), ylim=(len(lanes.names) - 1 + margin, -margin), xlabel="ms")
-    title = f"Steps {window[0]:,} to {window[-1]:,}" if len(window) > 1 else f"Step {window[0]:,}"
-    axes.set_title(title, loc="left", fontsize=11)
+        draw_device(lanes, books)
+    first, last = numbers[window[0]], numbers[window[-1]]
+    lanes.finish(f"Steps {first:,} to {last:,}" if last > first else f"Step {first:,}")

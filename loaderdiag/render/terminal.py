@@ -1,7 +1,7 @@
 """The report as text, 80 columns wide. Users' text goes in as `Text`, never as markup."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -13,30 +13,57 @@ from loaderdiag.render.words import duration
 
 WIDTH = 80
 _BAR_WIDTH = 40
+_MAX_ROWS = 16
 
 Summary = dict[str, Any]
 
 
-def plain_text(summary: Summary) -> str:
+def plain_text(content: RenderableType) -> str:
     """ASCII apart from the user's own names, so that printing it cannot fail on an encoding."""
     stream = io.StringIO()
     console = Console(
         file=stream, width=WIDTH, color_system=None, force_jupyter=False, legacy_windows=False
     )
-    console.print(renderable(summary, bar="#"))
+    console.print(content)
     return "\n".join(line.rstrip() for line in stream.getvalue().splitlines())
 
 
-def renderable(summary: Summary, bar: str) -> RenderableType:
-    blocks = [
+def spaced(*blocks: RenderableType | None) -> RenderableType:
+    items = [item for block in blocks if block is not None for item in (Text(), block)]
+    return Group(*items[1:])
+
+
+def columns(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table | None:
+    """The first column holds names, and the others figures."""
+    table = Table(box=None, pad_edge=False)
+    table.add_column(headings[0], overflow="fold")
+    for heading in headings[1:]:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text(words.printable(cell)) for cell in row))
+    return table if table.row_count else None
+
+
+def labelled(rows: Iterable[tuple[str, str]]) -> Table | None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", width=9)
+    table.add_column(overflow="fold")
+    for label, text in rows:
+        table.add_row(label, Text(words.printable(text)))
+    return table if table.row_count else None
+
+
+def renderable(summary: Summary, bar: str = "#") -> RenderableType:
+    return spaced(
         _opening(summary),
         _breakdown(summary, bar),
-        _labelled(list(_details(summary))),
+        labelled(_details(summary)),
         _sections(summary),
-        _labelled(list(_conclusions(summary))),
-    ]
-    spaced = [item for block in blocks if block is not None for item in (Text(), block)]
-    return Group(*spaced[1:])
+        _ranks(summary),
+        _other_loaders(summary),
+        _what_if(summary),
+        labelled(_conclusions(summary)),
+    )
 
 
 def _opening(summary: Summary) -> RenderableType:
@@ -107,19 +134,65 @@ def _details(summary: Summary) -> Iterator[tuple[str, str]]:
 
 
 def _sections(summary: Summary) -> Table | None:
-    if not summary["sections"]:
-        return None
-    table = Table(box=None, pad_edge=False)
-    table.add_column("Section", overflow="fold")
-    for heading in ("calls", "device time", "median", "host time"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    for section in summary["sections"]:
-        table.add_row(
-            Text(words.printable(section["name"])),
-            f"{section['calls']:,}",
-            *(duration(section[key]) for key in ("device_s", "median_device_s", "host_s")),
-        )
-    return table
+    times = ("device_s", "median_device_s", "host_s")
+    return columns(
+        ("Section", "calls", "device time", "median", "host time"),
+        (
+            (section["name"], f"{section['calls']:,}", *(duration(section[key]) for key in times))
+            for section in summary["sections"]
+        ),
+    )
+
+
+def _ranks(summary: Summary) -> Table | None:
+    """Of many ranks, those that lose most."""
+    ranks = sorted(summary["ranks"], key=lambda rank: -(rank["lost_share"] or 0))[:_MAX_ROWS]
+    return columns(
+        ("Rank", "steps", "samples/s", "waits for data", "for other ranks", "verdict"),
+        (
+            (
+                f"{rank['rank']} on {rank['host']}",
+                f"{rank['steps']:,}",
+                words.rate(rank["samples_per_s"]),
+                words.share(rank["lost_share"]),
+                words.share(rank["peer_wait_s"], of=rank["wall_s"]),
+                rank["verdict"] or "none",
+            )
+            for rank in sorted(ranks, key=lambda rank: rank["rank"])
+            if len(ranks) > 1
+        ),
+    )
+
+
+def _other_loaders(summary: Summary) -> Table | None:
+    others = sorted(summary["other_loaders"], key=lambda other: -other["wall_s"])[:_MAX_ROWS]
+    return columns(
+        ("Other loaders", "steps", "time", "waits for data", "cause"),
+        (
+            (
+                other["name"] or "unnamed",
+                f"{other['steps']:,}",
+                duration(other["wall_s"]),
+                words.share(other["lost_share"]),
+                [*other["findings"], "none"][0],
+            )
+            for other in others
+        ),
+    )
+
+
+def _what_if(summary: Summary) -> Table | None:
+    return columns(
+        ("What if (predicted)", "samples/s", "speed"),
+        (
+            (
+                words.settings(row["settings"]),
+                words.rate(row["samples_per_s"]),
+                f"{row['speedup']:.2f}x",
+            )
+            for row in summary["what_if"] or ()
+        ),
+    )
 
 
 def _conclusions(summary: Summary) -> Iterator[tuple[str, str]]:
@@ -131,12 +204,3 @@ def _conclusions(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "Fix", finding["fix"] + saves
     if summary["next_step"]:
         yield "Next", summary["next_step"]
-
-
-def _labelled(rows: list[tuple[str, str]]) -> Table | None:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", width=9)
-    table.add_column(overflow="fold")
-    for label, text in rows:
-        table.add_row(label, Text(words.printable(text)))
-    return table if rows else None

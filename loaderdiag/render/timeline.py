@@ -3,7 +3,6 @@
 It uses no pyplot and sets no rcParams, so it needs no display and leaves the user's plots alone.
 """
 
-import io
 import textwrap
 from typing import Any
 
@@ -12,12 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
-from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from loaderdiag.analysis import totals
 from loaderdiag.analysis.accounting import Books
-from loaderdiag.analysis.inside import Inside
-from loaderdiag.render import batch_cost, lanes, words
+from loaderdiag.analysis.job import Job
+from loaderdiag.render import batch_cost, lanes, rank_lanes, words
 from loaderdiag.render.words import PARTS
 
 _MAX_EPOCH_BARS = 12
@@ -25,19 +24,13 @@ _MAX_STEP_BARS = 400
 _WINDOW_STEPS = 8
 
 
-def picture(
-    books: Books, inside: Inside | None, summary: dict[str, Any], window: range | None, suffix: str
-) -> bytes:
-    stream = io.BytesIO()
-    draw(books, inside, summary, window).savefig(stream, format=suffix, dpi=130, facecolor="white")
-    return stream.getvalue()
-
-
-def draw(
-    books: Books, inside: Inside | None, summary: dict[str, Any], window: range | None
-) -> Figure:
+def draw(job: Job, window: range | None) -> Figure:
+    """`window` is in rows of the books."""
+    books, inside, summary = job.focus.books, job.focus.inside, job.summary
+    by_rank = len(job.ranks) > 1 and books.trace.setup.timing != "none" and len(books.steps) > 0
     bars = min(max(len(books.epochs), 1), _MAX_EPOCH_BARS)
     heights = [0.35 + 0.24 * bars, 1.7, 1.4 + 0.25 * lanes.worker_lanes(books, inside)]
+    heights += [0.5 + 0.25 * min(len(job.ranks), rank_lanes.MAX_LANES)] * by_rank
     heights += [1.4] * (inside is not None)
     figure = Figure(
         figsize=(10, sum(heights) + 0.8 * len(heights) + 0.8),
@@ -54,6 +47,8 @@ def draw(
         window = window or _typical_window(books)
         _draw_stalls(middle, books, window)
         lanes.draw(bottom, books, inside, window)
+        if by_rank:
+            rank_lanes.draw(extra[0], job, window)
     else:
         for axes in (middle, bottom):
             axes.set_axis_off()
@@ -63,8 +58,9 @@ def draw(
     if books.trace.setup.timing == "host":
         key = [entry for part, entry in PARTS.items() if part != "copy"]
     if inside is not None:
-        batch_cost.draw(extra[0], summary["loader"])
+        batch_cost.draw(extra[-1], summary["loader"])
         key += [words.STAGES[stage] for stage in ("items", "collate", "handover")]
+    key += [words.PEER_WAIT] * by_rank
     handles = [Patch(facecolor=colour, label=label) for label, colour in key]
     figure.legend(
         handles=handles,
@@ -74,17 +70,16 @@ def draw(
     )
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
-    for text in figure.findobj(Text):
-        text.set(parse_math=False, usetex=False)
     return figure
 
 
 def _draw_epochs(axes: Axes, epochs: list[dict[str, Any]]) -> None:
     size = -(-len(epochs) // _MAX_EPOCH_BARS) or 1
-    groups = [range(i, min(i + size, len(epochs))) for i in range(0, len(epochs), size)]
+    groups = [epochs[i : i + size] for i in range(0, len(epochs), size)]
     seconds = np.array(
         [
-            [np.mean([epochs[i]["breakdown_s"][part] or 0 for i in group]) for part in PARTS]
+            np.sum([[each["breakdown_s"][part] or 0 for part in PARTS] for each in group], axis=0)
+            / sum(each["count"] for each in group)
             for group in groups
         ]
     ).reshape(-1, len(PARTS))
@@ -98,7 +93,8 @@ def _draw_epochs(axes: Axes, epochs: list[dict[str, Any]]) -> None:
         ]
         ink = "white" if part in ("data_stall", "compute") else "black"
         axes.bar_label(bars, labels, label_type="center", color=ink, fontsize=9)
-    names = [f"epoch {g[0]}" if len(g) == 1 else f"epochs {g[0]}-{g[-1]}" for g in groups]
+    spans = [(g[0]["epoch"], g[-1]["epoch"] + g[-1]["count"] - 1) for g in groups]
+    names = [f"epoch {a}" if a == b else f"epochs {a}-{b}" for a, b in spans]
     axes.set_yticks(range(len(groups)), names)
     axes.set_ylim(max(len(groups), 1) - 0.4, -0.6)
     axes.set_xlim(0, longest * 1.01 or 1)
@@ -107,28 +103,24 @@ def _draw_epochs(axes: Axes, epochs: list[dict[str, Any]]) -> None:
 
 
 def _draw_stalls(axes: Axes, books: Books, window: range) -> None:
-    steps, timed = len(books.steps), books.trace.setup.timing != "none"
+    steps, timed = int(books.numbers[-1]) + 1, books.trace.setup.timing != "none"
     size = -(-steps // _MAX_STEP_BARS)
-    starts = np.arange(0, steps, size)
-    edges = np.append(starts, steps) - 0.5
-
-    def means_ms(values: Any) -> Any:
-        return np.add.reduceat(values, starts) / np.diff(edges) / 1e6
-
-    stall = books.stall if timed else np.where(books.is_first, 0, books.host_wait)
-    layers = [(stall, PARTS["data_stall"] if timed else lanes.HOST_WAIT)]
-    layers += [(books.copy, PARTS["copy"]), (books.startup, PARTS["startup"])]
-    floor = np.zeros(len(starts))
-    for values, (_, colour) in layers:
-        ceiling = floor + means_ms(values)
+    groups = totals.stretches(books, size)
+    edges = np.append(groups["number"], steps) - 0.5
+    layers = [("stall", PARTS["data_stall"]) if timed else ("host_wait", lanes.HOST_WAIT)]
+    layers += [("copy", PARTS["copy"]), ("startup", PARTS["startup"])]
+    floor = np.zeros(len(groups))
+    for column, (_, colour) in layers:
+        ceiling = floor + groups[column] / groups["steps"] / 1e6
         axes.stairs(ceiling, edges, baseline=floor, fill=True, color=colour, linewidth=0)
         floor = ceiling
-    worst_ms = np.maximum.reduceat(stall + books.copy, starts) / 1e6
+    worst_ms = groups["worst" if timed else "worst_wait"] / 1e6
     if size > 1:
         middles = (edges[:-1] + edges[1:]) / 2
         label = f"worst of {size:,} (bars: mean)"
         axes.plot(middles, worst_ms, ".", markersize=3, color="#7A3600", label=label)
-    step_ms = np.median(books.compute[books.is_steady]) / 1e6 if timed else 0.0
+    steady = books.compute[books.is_steady]
+    step_ms = np.median(steady) / 1e6 if timed and len(steady) else 0.0
     if step_ms:
         label = f"typical compute, {words.duration(step_ms / 1e3)}"
         axes.axhline(step_ms, color=PARTS["compute"][1], linestyle="--", linewidth=1, label=label)
@@ -139,7 +131,8 @@ def _draw_stalls(axes: Axes, books: Books, window: range) -> None:
         axes.set_ylim(0, 4 * worst_ms.max())
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
     width = max(len(window), steps / 300)
-    frame = Rectangle((window.start - 0.5, 0), width, 1, fill=False, edgecolor="black", zorder=3)
+    left = books.numbers[window.start] - 0.5
+    frame = Rectangle((left, 0), width, 1, fill=False, edgecolor="black", zorder=3)
     frame.set(transform=axes.get_xaxis_transform(), linewidth=0.8, label="shown below")
     axes.add_patch(frame)
     axes.set_xlim(-0.5, steps - 0.5)
@@ -166,6 +159,11 @@ def _typical_window(books: Books) -> range:
     centre = int(candidates[order[max(median, len(order) // 2)]])
     epoch = books.steps["epoch"][centre]
     first, stop = int(books.bounds[epoch]), int(books.bounds[epoch + 1])
+    if thinned := books.trace.thinned:
+        before = centre < thinned.after
+        first, stop = (
+            (first, min(stop, thinned.after)) if before else (max(first, thinned.after), stop)
+        )
     first = int(candidates[np.searchsorted(candidates, first)])
     start = max(first, min(centre - _WINDOW_STEPS // 2, stop - _WINDOW_STEPS))
     return range(start, min(start + _WINDOW_STEPS, stop))

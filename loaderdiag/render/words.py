@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from loaderdiag.analysis.verdict import MIN_STEPS
+from loaderdiag.analysis.verdict import MIN_STEPS, NOTABLE_LOSS
 
 NOT_MEASURED = "not measured"
 
@@ -14,6 +14,7 @@ PARTS = {
     "compute": ("compute", "#0072B2"),
     "other": ("other", "#A0A0A0"),
 }
+PEER_WAIT = ("waits for another rank", "#E69F00")
 STAGES = {
     "sampler": ("sampler", "#444444"),
     "items": ("items", "#009E73"),
@@ -63,6 +64,8 @@ def headline(summary: dict[str, Any]) -> str:
         "too-short": f"Too short to judge: a verdict needs {MIN_STEPS} steps after warm-up.",
         None: "No verdict: this device cannot be timed.",
     }[summary["verdict"]]
+    if summary["verdict"] == "input" and summary["ranks"] and lost < NOTABLE_LOSS:
+        sentence = "Input-bound: the ranks take turns to wait for each other's data."
     return f"[{printable(summary['name'])}] {sentence}" if summary["name"] else sentence
 
 
@@ -73,10 +76,26 @@ def gain(summary: dict[str, Any]) -> str | None:
     return f"A perfect loader would save at most {saved} ({summary['max_speedup']:.2f}x the speed)."
 
 
+def rate(samples_per_s: float | None) -> str:
+    if samples_per_s is None:
+        return NOT_MEASURED
+    return f"{samples_per_s:,.{0 if samples_per_s >= 100 else 1}f}"
+
+
+def share(part: float | None, of: float = 1) -> str:
+    return NOT_MEASURED if part is None or not of else f"{part / of:.0%}"
+
+
+def settings(changes: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in changes.items())
+
+
 def totals(summary: dict[str, Any]) -> str:
-    rate = summary["samples_per_s"]
-    speed = "" if rate is None else f", {rate:,.{0 if rate >= 100 else 1}f} samples/s"
+    speed = f", {rate(summary['samples_per_s'])} samples/s" if summary["samples_per_s"] else ""
+    device = printable(summary["device_name"] or summary["device"])
+    ranks = f", {len(summary['ranks'])} of {summary['world_size']} ranks" * bool(summary["ranks"])
+    epochs = sum(epoch["count"] for epoch in summary["epochs"])
     return (
-        f"{count(len(summary['epochs']), 'epoch')}, {count(summary['steps'], 'step')}, "
-        f"{duration(summary['wall_s'])}{speed} on {summary['device_name'] or summary['device']}"
+        f"{count(epochs, 'epoch')}, {count(summary['steps'], 'step')}, "
+        f"{duration(summary['wall_s'])}{speed} on {device}{ranks}"
     )

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from loaderdiag.trace.probed import Probed, Surroundings
 from loaderdiag.trace.tables import Table, table
+from loaderdiag.trace.thinned import Thinned
 
 UNKNOWN = -1
 
@@ -18,7 +19,8 @@ Timing = Literal["host", "events", "none"]
 class Step(NamedTuple):
     """One batch: asked for, given to the loop, and done with."""
 
-    epoch: int
+    epoch: int  # an Epoch's number
+    first: int  # 1 for the first step of its epoch
     ask_ns: int
     give_ns: int
     done_ns: int
@@ -46,7 +48,7 @@ class Step(NamedTuple):
 
 
 class Section(NamedTuple):
-    step: int
+    step: int  # index into Trace.steps
     name: int  # index into Trace.section_names
     host_ns: int
     device_ns: int
@@ -60,11 +62,14 @@ class Utilization(NamedTuple):
 class Epoch(NamedTuple):
     """Device instants: `iter()` ran from start to ready, the shutdown from closing to end."""
 
+    number: int
     start_ns: int
     ready_ns: int
     closing_ns: int
     end_ns: int
     complete: bool
+    # Whether it may still change. A later row with the same number then replaces it.
+    is_open: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,14 +79,22 @@ class Setup:
     device_name: str | None = None
     timing: Timing = "host"
     moves_batches: bool = False
+    # Whether the loader itself moves batches to the GPU, where we cannot time that.
+    copies_inside: bool = False
     prefetch: bool = False
     num_workers: int | None = None
     persistent_workers: bool | None = None
+    batch_size: int | None = None
     cores: int | None = None
+    rank: int = 0
+    world_size: int = 1
+    host: str | None = None
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A run so far, or one part of it: the rows that are new, and everything else as it stands."""
+
     setup: Setup
     epochs: list[Epoch]
     steps: Table
@@ -93,3 +106,4 @@ class Trace:
     probed: Probed | None = None
     surroundings: Surroundings = field(default_factory=Surroundings)
     notes: list[str] = field(default_factory=list)
+    thinned: Thinned | None = None

@@ -74,6 +74,16 @@ class Place(NamedTuple):
     transform: str | None = None
 
 
+class LoopUsage(NamedTuple):
+    """Totals for the main process, over this many batches."""
+
+    batches: int = 0
+    cpu_ns: int = 0
+    # Of the loop's own thread.
+    thread_cpu_ns: int = 0
+    run_queue_ns: int = 0
+
+
 @dataclass(frozen=True)
 class LoaderFacts:
     iterable: bool
@@ -82,7 +92,7 @@ class LoaderFacts:
     # None for torch's default.
     collate_name: str | None
     sampler_name: str
-    start_method: str | None
+    start_method: str
     prefetch_factor: int | None
     pin_memory: bool
     in_order: bool
@@ -98,8 +108,9 @@ class Probed:
     profile_ns: dict[Place, int] = field(default_factory=dict)
     # For an iterable dataset: checksums of each worker's first items.
     fingerprints: dict[int, list[int]] = field(default_factory=dict)
-    # Of the main process, while an epoch was open.
-    main_cpu_ns: int = 0
+    loop: LoopUsage = field(default_factory=LoopUsage)
+    # The CPU time that a worker had used when it began its first batch.
+    boot_cpu_ns: int = 0
     shm_free_bytes: int | None = None
 
 

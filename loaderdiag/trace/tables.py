@@ -1,5 +1,9 @@
 """Rows of integers as a NumPy structured array."""
 
+from __future__ import annotations
+
+from array import array
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,7 +12,51 @@ from numpy.typing import NDArray
 Table = NDArray[np.void]
 
 
+@cache
+def dtype_of(row_type: Any) -> np.dtype[np.void]:
+    return np.dtype([(name, np.int64) for name in row_type._fields])
+
+
 def table(row_type: Any, rows: Any = ()) -> Table:
     """A structured array with `row_type`'s fields, from rows or from their flat values."""
-    dtype = np.dtype([(name, np.int64) for name in row_type._fields])
-    return np.array(rows, dtype=np.int64).reshape(-1).view(dtype)
+    return np.array(rows, dtype=np.int64, order="C").reshape(-1).view(dtype_of(row_type))
+
+
+def drain(row_type: Any, values: array[int]) -> Table:
+    """Take the rows out of `values`, to which another thread may be adding whole rows."""
+    count = len(values)
+    rows = table(row_type, values[:count])
+    del values[:count]
+    return rows
+
+
+def from_columns(row_type: Any, **columns: Any) -> Table:
+    return table(row_type, np.column_stack([columns[name] for name in row_type._fields]))
+
+
+class Rows:
+    """A table that grows at its end and can lose a range, without copying the rest."""
+
+    def __init__(self, row_type: Any) -> None:
+        self._dtype, self._data = dtype_of(row_type), bytearray()
+
+    def __len__(self) -> int:
+        return len(self._data) // self._dtype.itemsize
+
+    def extend(self, rows: Table) -> None:
+        self._data += rows.tobytes()
+
+    def column(self, name: str) -> NDArray[np.int64]:
+        return np.array(np.frombuffer(self._data, self._dtype)[name])
+
+    def read(self, start: int = 0, stop: int | None = None) -> Table:
+        return np.frombuffer(self._data[self._span(start, stop)], self._dtype)
+
+    def take(self, start: int, stop: int) -> Table:
+        rows = self.read(start, stop)
+        del self._data[self._span(start, stop)]
+        return rows
+
+    def _span(self, start: int, stop: int | None) -> slice:
+        size = self._dtype.itemsize
+        return slice(start * size, None if stop is None else stop * size)

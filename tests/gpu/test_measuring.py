@@ -84,5 +84,5 @@ def test_host_and_device_instants_line_up():
     loader = loaderdiag.wrap(range(25))
     for _ in loader:
         time.sleep(0.1)
-    steps = loader.report()._books.steps
+    steps = loader.report()._job.focus.books.steps
     assert abs(torch.tensor(steps["device_give_ns"] - steps["give_ns"])).median() < 100_000

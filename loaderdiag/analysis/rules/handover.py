@@ -15,10 +15,6 @@ from loaderdiag.trace.probed import Field
 
 _MANY_STORAGES = 16
 _LARGE_BYTES = 4_000_000
-# Rough costs of collating into memory that is already mapped, and of a batch from the ring.
-_COPY_S_A_BYTE = 1 / 5e9
-_STACK_S_A_TENSOR = 10e-6
-_RING_S = 0.3e-3
 
 _USE_THE_RING = "wrap(loader, device, prefetch=True) sends batches through reused shared memory."
 
@@ -28,24 +24,6 @@ def _is_handover_bound(run: Run, inside: Inside) -> bool:
     default = inside.probed.loader.collate_name is None
     stages = ("handover", "collate") if default else ("handover",)
     return bool(run.workers) and not run.uses_ring and run.owes(*stages)
-
-
-def _making_without_shm_s(inside: Inside) -> float:
-    nbytes, storages = inside.nbytes, inside.storages
-    collate_s = inside.collate_s * inside.on_cpu
-    if inside.probed.loader.collate_name is None:
-        a_field_s = _STACK_S_A_TENSOR + inside.items_a_batch * 0.5e-6
-        collate_s = min(collate_s, nbytes * _COPY_S_A_BYTE + storages * a_field_s)
-    return inside.items_s * (inside.on_cpu + inside.off_cpu) + collate_s
-
-
-def _saving_with_ring(run: Run, inside: Inside) -> float:
-    nbytes, storages = inside.nbytes, inside.storages
-    receive_s = _RING_S + storages * _STACK_S_A_TENSOR
-    if not run.setup.moves_batches:  # then it is copied out of the ring
-        receive_s += nbytes * _COPY_S_A_BYTE
-    making_s = _making_without_shm_s(inside) / min(run.workers, run.cores)
-    return run.saving_at(max(run.step_s + receive_s, making_s))
 
 
 def _oversized(inside: Inside) -> Field | None:
@@ -60,14 +38,13 @@ def workers_hurt(run: Run, inside: Inside) -> Finding | None:
     nbytes, storages = inside.nbytes, inside.storages
     if not run.workers or not run.owes("handover", "collate") or _oversized(inside):
         return None
-    making_s = _making_without_shm_s(inside)
     return Finding(
         "workers-hurt",
         Rank.CODE if nbytes < _LARGE_BYTES and storages < _MANY_STORAGES else Rank.GENERAL,
-        f"The loop waits {ms(run.stall_s / run.waits)} for a batch that it could make itself in "
-        f"about {ms(making_s)}.",
+        f"The loop waits {ms(run.stall_s / run.waits)} for a batch whose items take "
+        f"{ms(inside.items_s)} to load.",
         f"DataLoader(..., num_workers=0). {CHANGES_RANDOMNESS}",
-        run.saving_at(run.step_s + making_s),
+        run.saving_with(num_workers=0),
     )
 
 
@@ -82,7 +59,7 @@ def many_small_tensors(run: Run, inside: Inside) -> Finding | None:
         f"A batch of {mb(nbytes)} has {storages} storages, each handed over by itself. Receiving "
         f"them takes {ms(inside.receive_s)}.",
         _USE_THE_RING,
-        _saving_with_ring(run, inside),
+        run.saving_with(prefetch=True),
     )
 
 
@@ -113,7 +90,7 @@ def handover_bound(run: Run, inside: Inside) -> Finding | None:
         f"A batch's items take {ms(inside.items_s)}, but collating its {mb(nbytes)} into fresh "
         f"shared memory takes {ms(inside.collate_s + inside.send_s)}{pinning}.",
         _USE_THE_RING,
-        _saving_with_ring(run, inside),
+        run.saving_with(prefetch=True),
     )
 
 

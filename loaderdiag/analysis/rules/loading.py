@@ -108,7 +108,7 @@ def straggler_samples(run: Run, inside: Inside) -> Finding | None:
         * bool(indices),
         "Shrink, cache or drop those items."
         + " Or pass in_order=False (torch 2.6 or later), which changes the order." * out_of_order,
-        min(run.stall_s, float(batches["slowest_ns"].sum()) / 1e9),
+        min(run.stall_s, float(batches["slowest_ns"].sum()) / 1e9 * run.thinning),
     )
 
 

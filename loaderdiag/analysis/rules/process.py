@@ -68,7 +68,7 @@ def gc_pauses(run: Run) -> Finding | None:
         f"Python's garbage collector stopped the loop {during.sum()} times, for up to "
         f"{ms(pauses[during, 1].max() / 1e9)}.",
         "Call gc.freeze() once, just before the loop.",
-        float(np.minimum(paused, excess).sum()) / 1e9,
+        float(np.minimum(paused, excess).sum()) / 1e9 * run.thinning,
     )
 
 

@@ -1,17 +1,19 @@
-"""What rules are given, what they return, and the small model behind their savings."""
+"""What rules are given, and what they return."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from loaderdiag.analysis.accounting import Books
+from loaderdiag.analysis.figures import Figures
 from loaderdiag.analysis.inside import Inside
+from loaderdiag.analysis.model.costs import usable_cores
+from loaderdiag.analysis.model.predictor import Predictor
 from loaderdiag.analysis.verdict import NOTABLE_LOSS
 from loaderdiag.trace.model import Setup
-
-Figures = dict[str, Any]
+from loaderdiag.trace.thinned import Totals
 
 CHANGES_RANDOMNESS = "This changes the random augmentations."
 
@@ -36,8 +38,11 @@ class Finding(NamedTuple):
 @dataclass(frozen=True)
 class Run:
     books: Books
+    sums: Totals
     figures: Figures
+    # Both or neither.
     inside: Inside | None
+    predictor: Predictor | None
 
     @property
     def setup(self) -> Setup:
@@ -58,13 +63,12 @@ class Run:
     @property
     def waits(self) -> int:
         """The steps that can stall: all but each epoch's first."""
-        return max(int((~self.books.is_first).sum()), 1)
+        return max(self.sums.steps - self.sums.firsts, 1)
 
     @property
     def step_s(self) -> float:
         """A step's length if its batch were always ready."""
-        parts = self.figures["breakdown_s"]
-        return float(parts["compute"] + (parts["copy"] or 0)) / int(self.books.is_steady.sum())
+        return (self.sums.compute + self.sums.copy) / 1e9 / self.sums.steady
 
     @property
     def period_s(self) -> float:
@@ -72,21 +76,29 @@ class Run:
 
     @property
     def cores(self) -> float:
-        """What this rank can really use."""
-        around = self.books.trace.surroundings
-        cores = min(self.setup.cores or 1, around.quota_cores or float("inf"))
-        return max(cores / around.ranks_on_node, 1) if around.ranks_on_node > 1 else cores
+        return usable_cores(self.books.trace)
 
-    def saving_at(self, period_s: float) -> float:
-        """The time saved if a batch came every `period_s`. Never more than the stall."""
-        return max(0.0, self.period_s - max(period_s, self.step_s)) * self.waits
+    @property
+    def thinning(self) -> float:
+        """How many of the run's steps each kept one stands for."""
+        return self.sums.steps / len(self.books.steps)
+
+    @property
+    def model(self) -> Predictor:
+        assert self.predictor is not None
+        return self.predictor
+
+    def saving_with(self, **changes: int) -> float:
+        """The time saved by other settings. Never more than the stall."""
+        return min(self.model.saving_s(self.model.recorded.changed(**changes)), self.stall_s)
 
     def saving_without(self, share: float) -> float:
         """The time saved if making a batch were shorter by `share` of it."""
-        assert self.inside is not None
-        if not self.workers:
-            return min(self.stall_s, share * self.inside.making_s * self.waits)
-        return self.saving_at(self.period_s * (1 - share))
+        return min(self.model.saving_s(self.model.recorded, making=1 - share), self.stall_s)
+
+    def saving_unhindered(self) -> float:
+        """The time saved if the workers had even shares, one thread each, and every core."""
+        return min(self.figures["wall_s"] - self.model.unhindered_wall_s(), self.stall_s)
 
     def owes(self, *stages: str) -> bool:
         """Whether these stages account for most of the stall."""

@@ -2,9 +2,10 @@
 
 from itertools import combinations
 
-import numpy as np
-
 from loaderdiag.analysis.inside import Inside
+from loaderdiag.analysis.model import what_if
+from loaderdiag.analysis.model.costs import busy_threads
+from loaderdiag.analysis.model.predictor import fed_workers
 from loaderdiag.analysis.rules.run import (
     CHANGES_RANDOMNESS,
     Finding,
@@ -16,55 +17,15 @@ from loaderdiag.analysis.rules.run import (
 )
 from loaderdiag.analysis.verdict import NOTABLE_LOSS
 
-_MAX_WORKERS = 64
-# What the main process spends to receive one storage, where that has not been measured.
-_RECEIVE_S = 0.4e-3
-# To fork, and later stop, one worker.
-_FORK_S = 0.01
-# A run this much longer than the best one is as good.
-_NEARLY = 0.03
 _SLOW_START_S = 1.0
 _MIN_FINGERPRINTS = 6
 
 
-def _period_with(workers: int, run: Run, inside: Inside) -> float:
-    """The slowest of the loop, the workers and the cores sets the pace."""
-    receive_s = (
-        inside.receive_s if run.workers else _RECEIVE_S * inside.storages * (not run.setup.prefetch)
-    )
-    cpu_s = inside.making_s * inside.on_cpu
-    main_cpu_s = inside.probed.main_cpu_ns / 1e9 / len(inside.batches)
-    # Idle threads of the main process spin, but only a step's worth of that needs a core.
-    step_cores = run.cores if run.setup.timing == "host" else 1
-    step_cpu_s = min(max(main_cpu_s - (0 if run.workers else cpu_s), 0), run.step_s * step_cores)
-    return max(
-        run.step_s + inside.sampler_s + receive_s,
-        inside.pin_s + receive_s,
-        inside.making_s * (inside.on_cpu + inside.off_cpu) / workers,
-        (cpu_s + step_cpu_s + receive_s) / run.cores,
-    )
-
-
-def _best_count(run: Run, inside: Inside) -> tuple[int, float]:
-    """The fewest workers that get nearly all there is to get, and what they save."""
-    epochs = len(run.books.epochs)
-    with_a_core = int(run.cores) if run.cores >= 2 else 0
-    most = _MAX_WORKERS if inside.off_cpu > 0.3 else with_a_core
-    savings = {
-        count: run.saving_at(_period_with(count, run, inside))
-        - _FORK_S * (count - run.workers) * (1 if run.setup.persistent_workers else epochs)
-        for count in range(run.workers + 1, most + 1)
-    }
-    best_s = max(savings.values(), default=0)
-    enough_s = best_s - _NEARLY * (run.figures["wall_s"] - best_s)
-    return next(((n, s) for n, s in savings.items() if s >= enough_s and s > 0), (run.workers, 0))
-
-
 @when_stalled
 def too_few_workers(run: Run, inside: Inside) -> Finding | None:
-    count, saves_s = _best_count(run, inside)
-    if not saves_s or not run.owes("items", "collate") or _idle(run, inside):
+    if not run.owes("items", "collate") or fed_workers(run.workers, inside):
         return None
+    count = what_if.best_count(run.model, run.model.recorded).num_workers
     shard = " The dataset must shard itself by worker." * inside.probed.loader.iterable
     return Finding(
         "too-few-workers",
@@ -72,51 +33,42 @@ def too_few_workers(run: Run, inside: Inside) -> Finding | None:
         f"A batch takes {ms(inside.making_s)} to make, {inside.on_cpu:.0%} of it on a core, and a "
         f"step {ms(run.step_s)}. num_workers is {run.workers}, with {run.cores:g} cores.",
         f"DataLoader(..., num_workers={count}). {CHANGES_RANDOMNESS}{shard}",
-        saves_s,
+        run.saving_with(num_workers=count),
     )
 
 
 @when_probed
 def worker_startup(run: Run, inside: Inside) -> Finding | None:
-    startups = [epoch["breakdown_s"]["startup"] for epoch in run.figures["epochs"]]
-    if not run.workers or sum(startups) < NOTABLE_LOSS * run.figures["wall_s"]:
+    startup_s, epochs = run.figures["breakdown_s"]["startup"], run.model.epochs
+    if not run.workers or startup_s < NOTABLE_LOSS * run.figures["wall_s"]:
         return None
-    pids = len(np.unique(inside.batches["pid"]))
     evidence = (
         f"Starting and stopping workers by {inside.probed.loader.start_method} takes "
-        f"{ms(float(np.median(startups)))} an epoch; {pids} processes were started."
+        f"{ms(startup_s / epochs)} an epoch."
     )
-    # Persistent workers still have to make each epoch's first batch.
-    overheads = [max(startup_s - inside.making_s, 0) for startup_s in startups]
-    if len(startups) > 1 and not run.setup.persistent_workers:
+    if epochs > 1 and not run.setup.persistent_workers:
         fix = f"DataLoader(..., persistent_workers=True). {CHANGES_RANDOMNESS}"
-        first = run.books.epochs[0]
-        saves_s = sum(overheads[1:]) + (first.end_ns - first.closing_ns) / 1e9
-        return Finding("worker-startup", Rank.CODE, evidence, fix, saves_s)
-    if overheads[0] < _SLOW_START_S:
+        saves_s = run.model.saving_s(run.model.recorded._replace(persistent_workers=True))
+        return Finding("worker-startup", Rank.CODE, evidence, fix, min(saves_s, startup_s))
+    # The first batch has to be made in any case.
+    overhead_s = run.figures["epochs"][0]["breakdown_s"]["startup"] - inside.making_s
+    if overhead_s < _SLOW_START_S:
         return None
     fix = "Make the dataset and worker_init_fn lighter: hold paths or arrays, and open files late."
-    return Finding("worker-startup", Rank.GENERAL, evidence, fix, overheads[0])
-
-
-def _idle(run: Run, inside: Inside) -> list[int]:
-    """Each worker's batch count, if some of an iterable dataset's workers have little to do."""
-    if run.workers < 2 or not inside.probed.loader.iterable:
-        return []
-    counts = np.bincount(inside.batches["worker"], minlength=run.workers)
-    return counts.tolist() if counts.max() >= 4 and counts.mean() < 0.7 * counts.max() else []
+    return Finding("worker-startup", Rank.GENERAL, evidence, fix, overhead_s)
 
 
 @when_stalled
 def idle_workers(run: Run, inside: Inside) -> Finding | None:
-    if not (counts := _idle(run, inside)):
+    if not fed_workers(run.workers, inside):
         return None
+    counts = [inside.batches_by_worker[worker] for worker in range(run.workers)]
     return Finding(
         "idle-workers",
         Rank.CONDITION,
         f"The {run.workers} workers made {counts} batches.",
         f"Split the data into at least {run.workers} shards of equal size. This changes the order.",
-        run.saving_at(_period_with(run.workers, run, inside)),
+        run.saving_unhindered(),
     )
 
 
@@ -144,8 +96,7 @@ def duplicate_samples(run: Run, inside: Inside) -> Finding | None:
 
 def _busy_threads(run: Run, inside: Inside) -> int:
     """In each worker, if together they are more than the cores can take."""
-    counts = [sample.busy_threads for sample in inside.probed.processes if sample.busy_threads]
-    threads = int(np.median(counts)) if counts else 1
+    threads = busy_threads(inside)
     return threads if threads > 1 and threads * run.workers > run.cores else 0
 
 
@@ -160,7 +111,7 @@ def thread_oversubscription(run: Run, inside: Inside) -> Finding | None:
         f"Each of {run.workers} workers keeps {threads} threads busy, on {run.cores:g} cores.",
         "Set OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1, and call "
         "cv2.setNumThreads(0) or torch.set_num_threads(1) in worker_init_fn.",
-        run.saving_without(1 - inside.on_cpu),
+        run.saving_unhindered(),
     )
 
 
@@ -180,9 +131,10 @@ def cpu_starved(run: Run, inside: Inside) -> Finding | None:
     # The loader's own processes explain this much waiting, even on an otherwise idle machine.
     if not limits and queued > 0.1 + max(0, 1 - visible / (run.workers + 1)):
         limits.append("other programs are using them")
-    saves_s = run.saving_without(queued)
-    if in_workers < visible:  # set free, they still share the cores with the loop
-        saves_s = min(saves_s, run.saving_at(_period_with(run.workers, run, inside)))
+    # The model knows this job's cores, and not how many it could be given.
+    saves_s = min(run.stall_s, queued * run.period_s * run.waits)
+    if in_workers < visible:
+        saves_s = run.saving_unhindered()
     return Finding(
         "cpu-starved",
         Rank.CONDITION if limits else Rank.GENERAL,

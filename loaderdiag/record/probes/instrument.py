@@ -23,8 +23,10 @@ from loaderdiag.record.probes import contents, stand_ins, system, transforms, wa
 from loaderdiag.record.probes.board import Board
 from loaderdiag.record.probes.envelope import Envelope
 from loaderdiag.record.probes.probe import Probe
-from loaderdiag.trace.probed import IN_PROCESS, Batch, LoaderFacts, Probed
-from loaderdiag.trace.tables import table
+from loaderdiag.trace.probed import IN_PROCESS, Batch, LoaderFacts, LoopUsage, Probed, ProcessSample
+from loaderdiag.trace.tables import drain
+
+_MAX_SAMPLES = 256
 
 
 class Probes:
@@ -60,15 +62,25 @@ class Probes:
     def iterate(self, original: DataLoader[Any], attached: DataLoader[Any]) -> Iterator[Any]:
         if self.probed is None:
             self.probed = Probed(_describe(original), shm_free_bytes=system.shm_free_bytes())
+        self.probed.loader = _describe(original)
         return _Unwrapping(self, self.probed, attached)
 
-    def snapshot(self) -> Probed | None:
-        if self.probed is None or not self.rows:
+    def drain(self) -> Probed | None:
+        """With the batches that have come since the last call."""
+        if self.probed is None:
             return None
         parts = {
             f.name: copy.copy(getattr(self.probed, f.name)) for f in dataclasses.fields(Probed)
         }
-        return Probed(**{**parts, "batches": table(Batch, self.rows[:])})
+        return Probed(**{**parts, "batches": drain(Batch, self.rows)})
+
+
+def _thinned(samples: list[ProcessSample]) -> list[ProcessSample]:
+    """When there are too many: every other one of each worker's latest process."""
+    latest = {sample.worker: sample.pid for sample in samples}
+    if len(samples) <= max(_MAX_SAMPLES, 16 * len(latest)):
+        return samples
+    return [s for pid in latest.values() for s in [s for s in samples if s.pid == pid][::2]]
 
 
 def _describe(loader: DataLoader[Any]) -> LoaderFacts:
@@ -82,9 +94,9 @@ def _describe(loader: DataLoader[Any]) -> LoaderFacts:
         else transforms.name_of(loader.collate_fn),
         sampler_name=type(loader.sampler if sampler is None else sampler).__name__,
         start_method=facts.start_method(loader),
-        prefetch_factor=loader.prefetch_factor,
-        pin_memory=loader.pin_memory,
-        in_order=getattr(loader, "in_order", True),
+        prefetch_factor=loader.prefetch_factor and int(loader.prefetch_factor),
+        pin_memory=bool(loader.pin_memory),
+        in_order=bool(getattr(loader, "in_order", True)),
     )
 
 
@@ -93,6 +105,9 @@ class _Unwrapping(Iterator[Any]):
 
     _watchdog: watchdog.Watchdog | None = None
     _finished = True
+    _count, _next_count = 0, 2
+    # The thread that counted last, and what it found.
+    _counted: tuple[int, LoopUsage] | None = None
 
     def __init__(self, probes: Probes, probed: Probed, loader: Any) -> None:
         self._probes, self._probed, self._pid = probes, probed, os.getpid()
@@ -101,7 +116,6 @@ class _Unwrapping(Iterator[Any]):
         self._sampler_ns: list[int] = sampler.spent_ns
         self._pins = facts.pins(loader)
         self.__wrapped__ = iter(loader)
-        self._cpu_ns = time.process_time_ns()
         self._finished = False
         if probes.late_s is not None and not probes.barked.is_set():
             try:
@@ -117,7 +131,6 @@ class _Unwrapping(Iterator[Any]):
             envelope: Envelope = next(self.__wrapped__)
         except StopIteration:
             self._finished = True
-            self._count_cpu()
             self.finish()
             raise
         except RuntimeError:
@@ -136,14 +149,18 @@ class _Unwrapping(Iterator[Any]):
 
     def _file(self, envelope: Envelope, waited: tuple[int, ...]) -> None:
         self._probes.rows.fromlist([*envelope.made, *envelope.travel, *envelope.pinning, *waited])
+        self._count += 1
+        if self._count >= self._next_count:
+            self._count_cpu()
         if not (extras := envelope.extras):
             return
         probed, worker = self._probed, envelope.made[0]
-        self._count_cpu()
         if "usage" in extras:
-            probed.usage.append(extras["usage"])
+            probed.usage = [*probed.usage[-_MAX_SAMPLES:], extras["usage"]]
         if "process" in extras:
-            probed.processes.append(extras["process"])
+            probed.processes = _thinned([*probed.processes, extras["process"]])
+        if "boot_cpu_ns" in extras:
+            probed.boot_cpu_ns = extras["boot_cpu_ns"]
         if "fingerprints" in extras:
             probed.fingerprints[worker] = extras["fingerprints"]
         for place, ns in extras.get("profile", {}).items():
@@ -156,8 +173,14 @@ class _Unwrapping(Iterator[Any]):
                 probed.fields = [f._replace(pinned=pinned.get(f.name)) for f in probed.fields]
 
     def _count_cpu(self) -> None:
-        before_ns, self._cpu_ns = self._cpu_ns, time.process_time_ns()
-        self._probed.main_cpu_ns += self._cpu_ns - before_ns
+        """From the second batch on, so without start-up, and ever more rarely."""
+        self._next_count = self._count + 1 + min(self._count // 2, _MAX_SAMPLES)
+        queued_ns = system.counters().run_queue_ns or 0
+        now = LoopUsage(self._count, time.process_time_ns(), time.thread_time_ns(), queued_ns)
+        before, self._counted = self._counted, (threading.get_ident(), now)
+        if before is not None and before[0] == self._counted[0]:
+            columns = zip(self._probed.loop, now, before[1], strict=True)
+            self._probed.loop = LoopUsage._make(total + a - b for total, a, b in columns)
 
     def _report_deaths(self) -> None:
         if not self._finished:

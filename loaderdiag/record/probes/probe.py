@@ -188,6 +188,8 @@ class Probe:
                 self._fingerprints = None
         if not self._ordinal:
             extras["fields"] = contents.describe(batch)
+            if self._worker != IN_PROCESS:
+                extras["boot_cpu_ns"] = self._cpu_start_ns
 
     def _sample_process(self) -> None:
         start_ns = host.now_ns()

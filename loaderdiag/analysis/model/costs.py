@@ -1,0 +1,154 @@
+"""What a recorded run says about its own costs, with the waits for a core taken out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loaderdiag.analysis import verdict
+from loaderdiag.analysis.accounting import Books
+from loaderdiag.analysis.inside import Inside
+from loaderdiag.analysis.model.pipeline import Work
+from loaderdiag.trace.model import Trace
+
+Seconds = NDArray[np.float64]
+
+# With the cores this busy, time off a core is taken to be a wait for one, if nothing else says.
+_SATURATED = 0.85
+
+
+@dataclass(frozen=True)
+class Startup:
+    fork_s: float
+    boot: Work
+    stop_s: float | None
+
+
+@dataclass(frozen=True)
+class Costs:
+    cores: float
+    # For each batch:
+    making_cpu_s: Seconds
+    making_wait_s: Seconds
+    # The part of a batch's CPU time, on average, that went into collation.
+    collate_s: float
+    making_threads: int
+    # These two are 0 without workers.
+    send_s: float
+    receive_s: float
+    # What a process's first batch takes beyond the usual.
+    first_batch: Work
+    startup: Startup | None
+    # For each step:
+    host_s: Seconds
+    device_s: Seconds
+    step_on_cpu: float
+    step_threads: float
+
+
+def usable_cores(trace: Trace) -> float:
+    """What this rank can really use."""
+    around = trace.surroundings
+    cores = min(trace.setup.cores or 1, around.quota_cores or float("inf"))
+    return max(cores / around.ranks_on_node, 1) if around.ranks_on_node > 1 else cores
+
+
+def busy_threads(inside: Inside) -> int:
+    """In each worker."""
+    counts = [sample.busy_threads for sample in inside.probed.processes if sample.busy_threads]
+    return int(np.median(counts)) if counts else 1
+
+
+def costs_of(books: Books, inside: Inside) -> Costs:
+    cores = usable_cores(books.trace)
+    batches = inside.batches[inside.is_steady] if inside.is_steady.any() else inside.batches
+    cpu_s, off_s = _on_and_off_cpu(batches)
+    waits = _share_that_waits(books, inside, cores)
+    firsts = inside.batches[~inside.is_steady]
+    first_cpu_s, first_off_s = _on_and_off_cpu(firsts) if len(firsts) else (cpu_s, off_s)
+    host_s, device_s, step_on_cpu, step_threads = _steps(books, inside, cores)
+    return Costs(
+        cores=cores,
+        making_cpu_s=cpu_s,
+        making_wait_s=off_s * waits,
+        collate_s=min(inside.collate_s * (1 - (inside.run_queue or 0)), float(cpu_s.mean())),
+        making_threads=busy_threads(inside),
+        send_s=_undisturbed_s(batches, "send"),
+        receive_s=_undisturbed_s(batches, "receive"),
+        first_batch=Work(
+            max(float(np.median(first_cpu_s) - cpu_s.mean()), 0),
+            max(float(np.median(first_off_s) - off_s.mean()), 0) * waits,
+        ),
+        startup=_startup(books, inside, cores),
+        host_s=host_s,
+        device_s=device_s,
+        step_on_cpu=step_on_cpu,
+        step_threads=step_threads,
+    )
+
+
+def _on_and_off_cpu(batches: Any) -> tuple[Seconds, Seconds]:
+    wall_s = (batches["collate_end_ns"] - batches["start_ns"]) / 1e9
+    # A coarse CPU clock can give a batch more than its wall time, and its neighbours none.
+    cpu_s = np.minimum(batches["cpu_ns"] / 1e9, wall_s)
+    room_s = wall_s - cpu_s
+    cpu_s += room_s * min((batches["cpu_ns"].sum() / 1e9 - cpu_s.sum()) / (room_s.sum() or 1), 1)
+    return cpu_s, wall_s - cpu_s
+
+
+def _share_that_waits(books: Books, inside: Inside, cores: float) -> float:
+    """Of the time off a core, what more cores would not remove."""
+    if inside.on_cpu >= 1:
+        return 0
+    if inside.run_queue is not None:
+        return inside.off_cpu / (1 - inside.on_cpu)
+    period_s = float((books.done - books.ask)[books.is_steady].mean()) / 1e9
+    return float(inside.making_s * inside.on_cpu < _SATURATED * cores * period_s)
+
+
+def _undisturbed_s(batches: Any, stage: str) -> float:
+    """Most hand-overs also wait for a core or for the worker's GIL."""
+    return float(np.percentile(batches[f"{stage}_end_ns"] - batches[f"{stage}_start_ns"], 25)) / 1e9
+
+
+def _steps(books: Books, inside: Inside, cores: float) -> tuple[Seconds, Seconds, float, float]:
+    steady, loop = books.is_steady, inside.probed.loop
+    device_s = host_s = books.compute[steady] / 1e9
+    if verdict.device_is_behind(books, slice(None)):
+        # A host that is far ahead blocks on a full queue. Its quick steps show what it needs.
+        launch_ns = np.percentile((books.steps["done_ns"] - books.steps["give_ns"])[steady], 10)
+        host_s = np.minimum(device_s, launch_ns / 1e9)
+    mean_s = float(host_s.mean()) or 1
+    cpu_s, thread_s, queued_s = (ns / 1e9 / max(loop.batches, 1) for ns in loop[1:])
+    loading_s = inside.sampler_s + inside.pin_s
+    loading_s += 0 if books.trace.setup.num_workers else inside.making_s * inside.on_cpu
+    cpu_s = max(cpu_s - loading_s, 0)
+    if books.trace.setup.timing != "host":
+        # Idle threads of the main process spin, but only the step's own needs a core.
+        return host_s, device_s, min(cpu_s / mean_s, 1), 1
+    queued_s *= max(thread_s - loading_s, 0) / (thread_s or 1)
+    alone = max(1 - queued_s / mean_s, min(thread_s - loading_s, mean_s) / mean_s, 0.1)
+    busy = cpu_s / (mean_s * alone)
+    return host_s * alone, np.zeros_like(device_s), min(busy, 1), float(np.clip(busy, 1, cores))
+
+
+def _startup(books: Books, inside: Inside, cores: float) -> Startup | None:
+    workers, firsts = books.trace.setup.num_workers, np.flatnonzero(~inside.is_steady)
+    if not workers or not len(firsts):
+        return None
+    crowd, rows = max(workers / cores, 1), []
+    epoch_of = books.steps["epoch"][inside.step_of[firsts]]
+    for index in np.unique(epoch_of):
+        epoch, span = books.epochs[index], slice(*books.bounds[index : index + 2])
+        began_ns = np.median(inside.batches["start_ns"][firsts[epoch_of == index]])
+        stop_ns = epoch.end_ns - epoch.closing_ns + books.steps["shutdown_ns"][span].sum()
+        rows.append((epoch.ready_ns - epoch.start_ns, max(began_ns - epoch.ready_ns, 0), stop_ns))
+    opening_s, boot_s, stop_s = (np.median(rows, axis=0) / 1e9).tolist()
+    boot_cpu_s = min(inside.probed.boot_cpu_ns / 1e9, boot_s / crowd)
+    stopped = not books.trace.setup.persistent_workers and any(e.complete for e in books.epochs)
+    return Startup(
+        fork_s=opening_s / workers,
+        boot=Work(boot_cpu_s, boot_s - boot_cpu_s * crowd),
+        stop_s=stop_s / crowd if stopped else None,
+    )

@@ -1,0 +1,91 @@
+"""What it costs to get a finished batch to the loop and to the GPU, on each path.
+
+A path that the run took is measured. The others are estimated from the rates below.
+"""
+
+from typing import NamedTuple
+
+from loaderdiag.analysis.accounting import Books
+from loaderdiag.analysis.inside import Inside
+from loaderdiag.analysis.model.costs import Costs
+from loaderdiag.analysis.model.settings import Settings
+
+# Seconds for a byte:
+_COPY = 1 / 5e9
+_FRESH_SHARED = 1 / 1.3e9
+_PIN = 1 / 3.2e9
+_UPLOAD_PINNED = 1 / 44e9
+_UPLOAD_PAGEABLE = 1 / 7e9
+# Seconds for a storage:
+_SHARE = 0.25e-3
+_RECEIVE = 0.35e-3
+_STACK = 10e-6
+# Seconds for an item's field, and for a batch on each side of a queue:
+_STACK_ITEM = 0.5e-6
+_QUEUE = 0.15e-3
+
+
+class Transport(NamedTuple):
+    # The share of the items' time that remains.
+    items: float
+    # In whichever process makes the batch.
+    collate_s: float
+    receive_s: float
+    pin_s: float
+    # The device's idle time for the copy.
+    copy_s: float
+
+
+def transport(
+    wanted: Settings, recorded: Settings, books: Books, inside: Inside, costs: Costs
+) -> Transport:
+    loader, on_gpu = inside.probed.loader, books.trace.setup.timing == "events"
+    gathers = loader.tensor_dataset and loader.collate_name is None
+    items = 0 if gathers and wanted.prefetch and not recorded.prefetch else 1
+    collate_s, receive_s = _hand_over(wanted, recorded, books, inside, costs)
+    pin_s = 0.0
+    if on_gpu and wanted.pin_memory and _path(wanted) != "ring":
+        pin_s = inside.pin_s or inside.nbytes * _PIN
+    copy_s = _copy_s(wanted, recorded, books) if on_gpu else 0
+    return Transport(items, collate_s, receive_s, pin_s, copy_s)
+
+
+def _path(settings: Settings) -> str:
+    return "direct" if not settings.num_workers else "ring" if settings.prefetch else "queue"
+
+
+def _hand_over(
+    wanted: Settings, recorded: Settings, books: Books, inside: Inside, costs: Costs
+) -> tuple[float, float]:
+    path, nbytes, storages = _path(wanted), inside.nbytes, inside.storages
+    by_default = inside.probed.loader.collate_name is None
+    collate_s = costs.collate_s
+    stacking_s = nbytes * _COPY + storages * (_STACK + inside.items_a_batch * _STACK_ITEM)
+    if inside.probed.loader.tensor_dataset and by_default and wanted.prefetch > recorded.prefetch:
+        collate_s = min(collate_s, nbytes * _COPY + storages * _STACK + _QUEUE)
+    elif path == _path(recorded) and path != "ring":
+        return collate_s + costs.send_s, costs.receive_s
+    elif by_default and _path(recorded) == "queue":  # it went into fresh shared memory
+        collate_s = max(collate_s - nbytes * _FRESH_SHARED - storages * _SHARE, 0)
+        collate_s = min(max(collate_s, stacking_s), costs.collate_s)
+    if path == "direct":
+        return collate_s, 0
+    if path == "queue":
+        stored = sum(field.storage_bytes for field in inside.probed.fields)
+        sharing_s = stored * _FRESH_SHARED + storages * _SHARE
+        return collate_s + sharing_s + _QUEUE, _QUEUE + storages * _RECEIVE
+    stacked = by_default and inside.items_a_batch > 1
+    packing_s = storages * _STACK + (0 if stacked else nbytes * _COPY)
+    copied_out_s = 0 if books.trace.setup.timing == "events" else nbytes * _COPY
+    return collate_s + packing_s + _QUEUE, 2 * _QUEUE + storages * _STACK + copied_out_s
+
+
+def _copy_s(wanted: Settings, recorded: Settings, books: Books) -> float:
+    steady = books.is_steady
+    if (wanted.prefetch, wanted.pin_memory) == (recorded.prefetch, recorded.pin_memory):
+        return float(books.copy[steady].mean()) / 1e9
+    nbytes = float(books.transfer_bytes[steady].mean())
+    if wanted.prefetch:
+        staging_s = 0 if wanted.num_workers or wanted.pin_memory else nbytes * _COPY
+        return max(nbytes * _UPLOAD_PINNED - books.compute[steady].mean() / 1e9, 0) + staging_s
+    return nbytes * (_UPLOAD_PINNED if wanted.pin_memory else _UPLOAD_PAGEABLE)

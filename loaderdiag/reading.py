@@ -1,0 +1,116 @@
+"""Reports from capture files. Nothing here imports torch."""
+
+import dataclasses
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from loaderdiag.analysis import job as jobs
+from loaderdiag.analysis.archive import Archive
+from loaderdiag.report import Report
+from loaderdiag.trace import capture, framing
+from loaderdiag.trace.model import Trace
+
+
+class Process(NamedTuple):
+    """What one process recorded: a trace for each loader."""
+
+    traces: list[Trace]
+    notes: list[str]
+
+
+def load(path: str | os.PathLike[str], *, loader: str | None = None) -> Report:
+    """The report of a capture, from its folder or from one file in it. The job may still run.
+
+    `loader` is the name of the one to report on. By default it is the one that ran longest.
+    """
+    path = Path(path)
+    if not path.exists():
+        raise FileNotFoundError(f"There is no capture at '{path}'.")
+    files, notes = _latest_run(path) if path.is_dir() else ([path], [])
+    processes = [read(file, may_be_new=len(files) > 1) for file in files]
+    if not any(process.traces for process in processes):
+        raise ValueError(f"Cannot read '{path}': nothing has been recorded in it.")
+    with _blaming(path):
+        found = jobs_of(processes)
+    return report_of(found, loader, [*notes, *(n for each in processes for n in each.notes)])
+
+
+def read(path: Path, may_be_new: bool = False) -> Process:
+    if not path.is_file():  # opening a pipe would wait for a writer
+        raise ValueError(f"Cannot read '{path}': it is not a file.")
+    if may_be_new and not path.stat().st_size:
+        return Process([], [f"{path.name} is empty."])
+    archives: dict[int, Archive] = defaultdict(Archive)
+    decoder, notes = capture.Decoder(), [f"{path.name} has no end: its job runs, or was killed."]
+    with path.open("rb") as file, _blaming(path):
+        try:
+            for payload in framing.payloads(file):
+                if payload == capture.END:
+                    notes = []
+                else:
+                    loader, part = decoder.decode(payload)
+                    archives[loader].add(part)
+        except framing.TornRecord:
+            notes = [f"The last record of {path.name} is torn, and was left out."]
+        return Process([archives[number].trace() for number in sorted(archives)], notes)
+
+
+def has_ended(path: Path) -> bool:
+    end = framing.frame(capture.END)
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - len(end), 0))
+        return file.read() == end
+
+
+def jobs_of(processes: list[Process]) -> list[jobs.Job]:
+    """The same loader has the same name on every rank."""
+    by_name = defaultdict(list)
+    for process in processes:
+        seen: Counter[str | None] = Counter()
+        for trace in process.traces:
+            name = trace.setup.name
+            seen[name] += 1
+            if seen[name] > 1 or (name is None and len(process.traces) > 1):
+                name = f"{name or 'loader'} {seen[name]}"
+            setup = dataclasses.replace(trace.setup, name=name)
+            by_name[name].append(dataclasses.replace(trace, setup=setup))
+    return [jobs.job_of(traces) for traces in by_name.values()]
+
+
+def report_of(found: list[jobs.Job], name: str | None, notes: list[str]) -> Report:
+    named = [job for job in found if name in (None, job.summary["name"])]
+    if not named:
+        names = ", ".join(repr(job.summary["name"]) for job in found)
+        raise ValueError(f"No loader is called {name!r}. There are: {names}.")
+    if len(notes) > 3:
+        notes = [*notes[:2], f"And {len(notes) - 2} more such files."]
+    return Report(jobs.among(found, max(named, key=jobs.own_time_s), notes))
+
+
+def _latest_run(folder: Path) -> tuple[list[Path], list[str]]:
+    runs = defaultdict(list)
+    for file in sorted(folder.glob(f"*{capture.SUFFIX}")):
+        runs[(capture.rank_and_run(file.name) or (0, 0))[1]].append(file)
+    if not runs:
+        raise ValueError(f"Cannot read '{folder}': it holds no {capture.SUFFIX} file.")
+    note = f"This is the latest of {len(runs)} runs in the folder. Name a file to read another."
+    return runs[max(runs)], [note] * (len(runs) > 1)
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """Well-formed records can still hold numbers that no run could have."""
+    try:
+        with np.errstate(over="raise", divide="raise", invalid="raise"):
+            yield
+    except (ValueError, LookupError, ArithmeticError, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+        if type(error) is not ValueError:
+            reason = f"it is corrupt ({type(error).__name__}: {reason})"
+        raise ValueError(f"Cannot read '{path}': {reason}.") from error

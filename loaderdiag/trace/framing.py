@@ -1,0 +1,73 @@
+"""The capture file's outer layer: a first line, then checksummed, compressed records."""
+
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO
+
+VERSION = 1
+_NAME = b"loaderdiag capture "
+FIRST_LINE = b"%s%d\n" % (_NAME, VERSION)
+MAX_RECORD_BYTES = 32 << 20
+# The length, the length with every bit flipped, and the CRC-32 of what follows.
+_HEAD = struct.Struct("<III")
+_ALL_BITS = 0xFFFFFFFF
+
+
+class TornRecord(Exception):
+    """The file ends in the middle of a record."""
+
+
+def frame(payload: bytes) -> bytes:
+    if len(payload) > MAX_RECORD_BYTES:
+        raise ValueError(f"a record of {len(payload):,} bytes is too large")
+    packed = zlib.compress(payload, 1)
+    return _HEAD.pack(len(packed), len(packed) ^ _ALL_BITS, zlib.crc32(packed)) + packed
+
+
+def payloads(file: BinaryIO) -> Iterator[bytes]:
+    """Raises ValueError for anything but a capture that this version can read."""
+    _check_first_line(file.readline(64))
+    while head := file.read(_HEAD.size):
+        if len(head) < _HEAD.size:
+            raise TornRecord
+        length, flipped, checksum = _HEAD.unpack(head)
+        if length ^ flipped != _ALL_BITS:
+            raise _damage(file, ends_in_zero=not head[-1])
+        if length > MAX_RECORD_BYTES:
+            raise ValueError(f"it has a record of over {MAX_RECORD_BYTES >> 20} MiB")
+        packed = file.read(length)
+        if len(packed) < length:
+            raise TornRecord
+        if zlib.crc32(packed) != checksum:
+            raise _damage(file, ends_in_zero=packed[-1:] == b"\0")
+        yield _unpacked(packed)
+
+
+def _check_first_line(line: bytes) -> None:
+    if not line:
+        raise ValueError("it is empty")
+    version = line.removeprefix(_NAME).strip()
+    if not (line.startswith(_NAME) and version.isdigit() and int(version)):
+        raise ValueError("it is not a loaderdiag capture")
+    if int(version) > VERSION:
+        raise ValueError(f"its format is version {int(version)}: upgrade loaderdiag")
+
+
+def _damage(file: BinaryIO, ends_in_zero: bool) -> Exception:
+    """After a power cut, a file can end in zeros in place of its last write."""
+    at, rest = file.tell(), file.read(MAX_RECORD_BYTES)
+    if ends_in_zero and not rest.strip(b"\0"):
+        return TornRecord()
+    return ValueError(f"it is corrupt before byte {at:,}")
+
+
+def _unpacked(packed: bytes) -> bytes:
+    inflater = zlib.decompressobj()
+    try:
+        payload = inflater.decompress(packed, MAX_RECORD_BYTES)
+    except zlib.error as error:
+        raise ValueError(f"it is corrupt: {error}") from None
+    if not inflater.eof:
+        raise ValueError(f"it has a record that is cut off, or over {MAX_RECORD_BYTES >> 20} MiB")
+    return payload

@@ -1,0 +1,52 @@
+"""The trace's facts as JSON values, and back again with every type checked."""
+
+import dataclasses
+import types
+from functools import cache
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from loaderdiag.trace.tables import Table
+
+_MAX_NUMBER = 2**63
+
+
+@cache
+def fields_of(kind: Any) -> dict[str, Any]:
+    """Those of a dataclass or named tuple that are not tables."""
+    return {name: hint for name, hint in get_type_hints(kind).items() if hint != Table}
+
+
+def to_plain(value: Any) -> Any:
+    """A dict becomes a list of pairs, since its keys need not be text."""
+    if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
+        return {name: to_plain(getattr(value, name)) for name in fields_of(type(value))}  # type: ignore[arg-type]
+    if isinstance(value, dict | list | tuple):
+        return [to_plain(item) for item in (value.items() if isinstance(value, dict) else value)]
+    return value
+
+
+def from_plain(kind: Any, value: Any) -> Any:
+    """Raises ValueError unless `value` has the form of `kind`."""
+    origin, args = get_origin(kind), get_args(kind)
+    if origin in (Union, types.UnionType):
+        return None if value is None else from_plain(args[0], value)
+    if origin is Literal and value in args:
+        return value
+    if isinstance(value, list):
+        if origin is dict:
+            return dict(from_plain(tuple[args], pair) for pair in value)  # type: ignore[valid-type]
+        if origin is list or (origin is tuple and args[-1] is ...):
+            return origin(from_plain(args[0], item) for item in value)
+        if origin is tuple and len(args) == len(value):
+            return tuple(map(from_plain, args, value))
+    elif isinstance(value, dict):
+        is_record = dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
+        if is_record and value.keys() == fields_of(kind).keys():
+            return kind(**{name: from_plain(fields_of(kind)[name], v) for name, v in value.items()})
+    elif type(value) is kind and (kind is str or abs(value) < _MAX_NUMBER):  # NaN is not
+        return value
+    elif (kind, type(value)) == (float, int):
+        return from_plain(int, value)
+    raise ValueError(
+        f"a {type(value).__name__} stands where {getattr(kind, '__name__', kind)} should"
+    )
