@@ -75,6 +75,7 @@ class SimulatedGpu:
         self.ms_per_mb = 1.0
         self.drift = 0.0
         self.percent_busy = 100
+        self.capacity, self.peak, self.cached = 80 * 10**9, 0, 0
         self.in_capture = self.broken = self.refuses_registration = False
         self.host_waits = self.uploads = self.events_made = 0
         self.races, self.protected = [], []
@@ -93,6 +94,12 @@ class SimulatedGpu:
 
     def item(self):
         self.host.ns = self.stream.free_at
+
+    def allocate(self, nbytes):
+        """Memory that a step holds for a moment, and that then stays in the cache."""
+        if nbytes > self.capacity:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        self.peak, self.cached = max(self.peak, nbytes), max(self.cached, nbytes)
 
     def pin(self, tensor):
         self._pinned.append(tensor)
@@ -146,6 +153,18 @@ class SimulatedGpu:
 
     def capturing(self):
         return self.in_capture
+
+    def total_bytes(self):
+        return self.capacity
+
+    def peak_bytes(self):
+        return self.peak
+
+    def reset_peak(self):
+        self.peak = 0
+
+    def release_cache(self):
+        self.cached = 0
 
     def empty(self, layout):
         tensor = layout.empty()

@@ -77,6 +77,20 @@ class Gpu:
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)
 
+    def total_bytes(self) -> int:
+        return int(torch.cuda.get_device_properties(self._index).total_memory)
+
+    def peak_bytes(self) -> int:
+        """The most that tensors have held since `reset_peak`."""
+        return torch.cuda.max_memory_allocated(self._index)
+
+    def reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self._index)
+
+    def release_cache(self) -> None:
+        with torch.cuda.device(self._index):
+            torch.cuda.empty_cache()
+
     def empty(self, layout: Layout) -> torch.Tensor:
         return torch.empty_strided(
             layout.shape, layout.stride, dtype=layout.dtype, device=self.device

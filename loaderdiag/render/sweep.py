@@ -1,0 +1,221 @@
+"""A batch-size sweep as text, 80 columns wide, and as a picture of its two curves."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from loaderdiag.analysis.knee import MIN_SIZES, MIN_SPAN, NEAR_BEST
+from loaderdiag.render import words
+from loaderdiag.render.words import duration
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Summary = dict[str, Any]
+
+_WIDTH = 80
+_LABEL_WIDTH = 11
+_MAX_TICKS = 11
+_CURVE = words.PARTS["compute"][1]
+_MARKS = {"knee": ("knee", "--"), "fastest": ("fastest", ":"), "own_size": ("yours", "-.")}
+_STOPS = {
+    "level": "Samples/s had levelled off.",
+    "long-step": "Steps had grown long. Pass sizes= to go further.",
+    "long-load": "Loading one batch had grown slow. Pass sizes= to go further.",
+    "data": "The data did not fill a batch of {size:,}.",
+    "host-memory": "Batch {size:,} was not tried: it might have run the host out of memory.",
+    "interrupted": "Interrupted. These are the sizes that were finished.",
+}
+
+
+def plain_text(summary: Summary) -> str:
+    blocks = [
+        "\n".join(textwrap.fill(line, _WIDTH) for line in (_headline(summary), _totals(summary))),
+        _table(summary),
+        "\n".join(_labelled(label, text) for label, text in _conclusions(summary) if text),
+    ]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _headline(summary: Summary) -> str:
+    if not summary["points"]:
+        return "No batch size was measured."
+    if summary["verdict"] is None:
+        return (
+            f"Too few sizes to judge: a verdict needs {MIN_SIZES}, "
+            f"the largest at least {MIN_SPAN} times the smallest."
+        )
+    worker, last = "GPU" if summary["gpu"] else "CPU", summary["points"][-1]
+    if summary["verdict"] == "host":
+        return f"The GPU is not saturated: host code is the limit, even at batch {last['size']:,}."
+    if summary["verdict"] == "saturated":
+        return f"The {worker} is saturated from batch {summary['near_fastest']:,}."
+    return (
+        f"The {worker} did not saturate before batch {last['size']:,}: "
+        f"the last doubling gave {summary['last_doubling_gain']:.2f}x the samples/s."
+    )
+
+
+def _totals(summary: Summary) -> str:
+    sizes, steps = words.count(len(summary["points"]), "size"), summary["steps_run"]
+    return f"{sizes}, {words.count(steps, 'step')} on {words.printable(summary['gpu'] or 'cpu')}"
+
+
+def _table(summary: Summary) -> str:
+    rows = [["batch", "step time", "samples/s", "latency", "peak memory", ""]]
+    for point in summary["points"]:
+        peak = point["peak_bytes"]
+        rows.append(
+            [
+                f"{point['size']:,}",
+                duration(point["step_s"]),
+                _rate(point["samples_per_s"]),
+                duration(point["latency_s"]),
+                words.NOT_MEASURED if peak is None else words.size(peak),
+                ", ".join(
+                    name for key, (name, _) in _MARKS.items() if summary[key] == point["size"]
+                ),
+            ]
+        )
+    widths = [max(len(row[column]) for row in rows) + 2 for column in range(5)]
+    lines = ["".join(map(str.rjust, row, widths)) + f"  {row[-1]}" for row in rows]
+    return "\n".join(line.rstrip() for line in lines) if summary["points"] else ""
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def _conclusions(summary: Summary) -> Iterator[tuple[str, str | None]]:
+    yield "Knee", _knee(summary)
+    yield "Fastest", _fastest(summary)
+    yield "Memory", _memory(summary)
+    yield "Stopped", _STOPS.get(summary["stop"], "").format(size=summary["failed_size"])
+    if summary["gpu"] and not summary["batches_moved"]:
+        yield "Note", "No device= was given, so any copy that the step makes is part of its time."
+    if summary["steps_run"] and not summary["preserved"]:
+        yield "Note", "What the step changed stays changed. Pass preserve=(model, optimizer)."
+    if summary["points"]:
+        yield "Note", "Batch size changes what a model learns, so none was applied."
+    yield "Next", _next_step(summary)
+
+
+def _knee(summary: Summary) -> str | None:
+    if summary["shape"] == "bent":
+        return f"Step time is flat up to batch {summary['knee']:,}, and rises from there."
+    if summary["shape"] == "rising":
+        return f"None: step time rises from the smallest size, {summary['points'][0]['size']:,}."
+    if summary["shape"] == "flat":
+        return f"None: step time has not clearly risen by batch {summary['points'][-1]['size']:,}."
+    return None
+
+
+def _fastest(summary: Summary) -> str | None:
+    rates = {point["size"]: point["samples_per_s"] for point in summary["points"]}
+    if len(rates) < 2:
+        return None
+    fastest, near, own = summary["fastest"], summary["near_fastest"], summary["own_size"]
+    text = f"Batch {fastest:,}, at {_rate(rates[fastest])} samples/s"
+    if own in rates and own != fastest:
+        text += f": {rates[fastest] / rates[own]:.2f}x your {own:,}"
+    also = "" if near == fastest else f" Batch {near:,} is within {1 - NEAR_BEST:.0%} of it."
+    return f"{text}.{also}"
+
+
+def _memory(summary: Summary) -> str | None:
+    if kind := summary["ran_out_of"]:
+        fits = f"Batch {summary['memory_limit']:,} fits. " if summary["memory_limit"] else ""
+        return f"{fits}Batch {summary['failed_size']:,} ran out of {kind}."
+    if estimate := summary["estimated_memory_limit"]:
+        rounded = round(estimate, 2 - len(str(estimate)))
+        total = words.size(summary["gpu_bytes"])
+        return f"No size ran out. About {rounded:,} would fill the GPU's {total} (estimate)."
+    return None
+
+
+def _next_step(summary: Summary) -> str | None:
+    verdict, knee = summary["verdict"], summary["knee"]
+    if verdict == "host":
+        return (
+            f"Kernels ran for {summary['points'][-1]['gpu_busy']:.0%} of the time, so a larger "
+            "batch or a faster GPU will not help. Look for work that the step does on the host "
+            "for each sample."
+        )
+    if verdict == "saturated":
+        more = "More GPUs could help" if summary["gpu"] else "A GPU or more cores could help"
+        each = f", if each gets a batch of {summary['near_fastest']:,} or more" * bool(
+            summary["gpu"]
+        )
+        return f"A larger batch will gain little. {more}{each}."
+    if verdict != "unsaturated":
+        return None
+    larger = "could help" + ", if memory were freed for it" * bool(summary["ran_out_of"])
+    flat = knee or (summary["shape"] == "flat" and summary["points"][-1]["size"])
+    split = f"Splitting a batch of {flat:,} or less over more GPUs gains little. "
+    gpus = f" {split * bool(flat)}More GPUs could help if each keeps a full batch."
+    return f"A larger batch {larger}." + gpus * bool(summary["gpu"])
+
+
+def _labelled(label: str, text: str) -> str:
+    return textwrap.fill(
+        text, _WIDTH, initial_indent=label.ljust(_LABEL_WIDTH), subsequent_indent=" " * _LABEL_WIDTH
+    )
+
+
+def draw(summary: Summary) -> Figure:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg  # a second to import
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4.6), layout="constrained", facecolor="white")
+    FigureCanvasAgg(figure)
+    figure.suptitle(f"{_headline(summary)}\n{_totals(summary)}", x=0.01, ha="left")
+    if not summary["points"]:
+        return figure
+    left, right = figure.subplots(1, 2)
+    column = {key: [point[key] for point in summary["points"]] for key in summary["points"][0]}
+    sizes = column["size"]
+    left.plot(sizes, column["step_s"], "o-", color=_CURVE, label="steps back to back")
+    if summary["gpu"]:
+        left.plot(sizes, column["latency_s"], "x", color="#444444", label="latency of one step")
+    _time_axis(left, column["step_s"] + column["latency_s"])
+    right.plot(sizes, column["samples_per_s"], "o-", color=_CURVE)
+    right.set_ylim(0, 1.1 * max(column["samples_per_s"]))
+    right.yaxis.set_major_formatter(lambda rate, _: _rate(rate))
+    for axes, title in ((left, "Step time"), (right, "Samples/s")):
+        axes.set_title(title, loc="left", fontsize=11)
+        _size_axis(axes, summary, sizes)
+    handles, labels = left.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=6, frameon=False, fontsize=9)
+    return figure
+
+
+def _time_axis(axes: Axes, seconds: list[float]) -> None:
+    from matplotlib.ticker import LogLocator
+
+    axes.set_yscale("log")
+    # At least a decade, so that noise on a flat curve does not look like a rise.
+    axes.set_ylim(min(seconds) / 2, max(1.5 * max(seconds), 5 * min(seconds)))
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter(lambda value, _: duration(value))
+
+
+def _size_axis(axes: Axes, summary: Summary, sizes: list[int]) -> None:
+    axes.set_xscale("log", base=2)
+    for key, (name, style) in _MARKS.items():
+        if summary[key] in sizes:
+            label = f"{name}, {summary[key]:,}"
+            axes.axvline(summary[key], color="#444444", linestyle=style, linewidth=1, label=label)
+    end = 1.3 * (summary["failed_size"] if summary["ran_out_of"] else sizes[-1])
+    if summary["ran_out_of"]:
+        label = f"out of memory, {summary['failed_size']:,}"
+        axes.axvspan(summary["failed_size"], end, color="#DDDDDD", linewidth=0, label=label)
+    ticks, gap = sizes[:1], (end / sizes[0]) ** (1 / (_MAX_TICKS if end < 2000 else 7))
+    for size in sizes:
+        ticks += [size] * (size >= gap * ticks[-1])
+    axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
+    axes.set(xlim=(sizes[0] / 1.3, end), xlabel="batch size")
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
