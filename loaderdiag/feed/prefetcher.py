@@ -44,19 +44,19 @@ class Prefetcher(LoaderProxy):
 
     def _feed_by(self, feeder: Feeder) -> None:
         self.__wrapped__, self._feeder, settings = feeder.loader, feeder, feeder.settings
-        self._allow_rebuilding(lambda loader: _restored(Feeder(loader, *settings)))
+        self._allow_rebuilding(lambda loader: fed_by(Feeder(loader, *settings)))
 
     def __iter__(self) -> Iterator[Any]:
         return _Batches(self._feeder.open(), self.__wrapped__)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self._feeder,)
+        return fed_by, (self._feeder,)
 
     def _release(self) -> None:
         self._feeder.close()
 
 
-def _restored(feeder: Feeder) -> Prefetcher:
+def fed_by(feeder: Feeder) -> Prefetcher:
     prefetcher = Prefetcher.__new__(Prefetcher)
     prefetcher._feed_by(feeder)
     return prefetcher
