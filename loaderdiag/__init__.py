@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from loaderdiag.record.wrapper import wrap
     from loaderdiag.report import Report
     from loaderdiag.tuning.sweep import sweep_batch_size
+    from loaderdiag.tuning.tune import tune
 
 __version__ = "0.1.0.dev0"
-__all__ = ["Prefetcher", "Report", "load", "section", "sweep_batch_size", "wrap"]
+__all__ = ["Prefetcher", "Report", "load", "section", "sweep_batch_size", "tune", "wrap"]
 
 # Imported on first use, so that `import loaderdiag` does not import torch.
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "load": "reading",
     "section": "record.sections",
     "sweep_batch_size": "tuning.sweep",
+    "tune": "tuning.tune",
     "wrap": "record.wrapper",
 }
 

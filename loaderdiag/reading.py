@@ -1,6 +1,7 @@
 """Reports from capture files. Nothing here imports torch."""
 
 import dataclasses
+import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -15,6 +16,9 @@ from loaderdiag.analysis.archive import Archive
 from loaderdiag.report import Report
 from loaderdiag.trace import capture, framing
 from loaderdiag.trace.model import Trace
+
+# In one file, after thinning.
+_MAX_EPOCHS = 20_000
 
 
 class Process(NamedTuple):
@@ -38,27 +42,49 @@ def load(path: str | os.PathLike[str], *, loader: str | None = None) -> Report:
         raise ValueError(f"Cannot read '{path}': nothing has been recorded in it.")
     with _blaming(path):
         found = jobs_of(processes)
+        for job in found:
+            _check_figures(job)
     return report_of(found, loader, [*notes, *(n for each in processes for n in each.notes)])
 
 
 def read(path: Path, may_be_new: bool = False) -> Process:
     if not path.is_file():  # opening a pipe would wait for a writer
         raise ValueError(f"Cannot read '{path}': it is not a file.")
+    if flush := capture.being_written.get(path.resolve()):
+        flush()
     if may_be_new and not path.stat().st_size:
         return Process([], [f"{path.name} is empty."])
     archives: dict[int, Archive] = defaultdict(Archive)
-    decoder, notes = capture.Decoder(), [f"{path.name} has no end: its job runs, or was killed."]
     with path.open("rb") as file, _blaming(path):
         try:
-            for payload in framing.payloads(file):
-                if payload == capture.END:
-                    notes = []
-                else:
-                    loader, part = decoder.decode(payload)
-                    archives[loader].add(part)
+            is_whole = _gather(framing.payloads(file), archives) or flush
+            notes = [] if is_whole else [f"{path.name} has no end: its job runs, or was killed."]
         except framing.TornRecord:
             notes = [f"The last record of {path.name} is torn, and was left out."]
-        return Process([archives[number].trace() for number in sorted(archives)], notes)
+        traces = [archives[number].trace() for number in sorted(archives)]
+        for trace in traces:
+            if not np.isin(trace.steps["epoch"], [epoch.number for epoch in trace.epochs]).all():
+                raise ValueError("a step has no epoch")
+    return Process(traces, notes)
+
+
+def _gather(payloads: Iterator[bytes], archives: dict[int, Archive]) -> bool:
+    """Whether the file has its end."""
+    if (header := next(payloads, None)) is None:
+        return False
+    decoder, epochs = capture.Decoder(header), 0
+    for payload in payloads:
+        if payload == capture.END:
+            if next(payloads, None) is not None:
+                raise ValueError("it goes on after its end")
+            return True
+        loader, part = decoder.decode(payload)
+        before = archives[loader].held().epochs
+        archives[loader].add(part)
+        epochs += archives[loader].held().epochs - before
+        if epochs > _MAX_EPOCHS:
+            raise ValueError(f"it has over {_MAX_EPOCHS:,} epochs that cannot be merged")
+    return False
 
 
 def has_ended(path: Path) -> bool:
@@ -103,6 +129,14 @@ def _latest_run(folder: Path) -> tuple[list[Path], list[str]]:
     return runs[max(runs)], [note] * (len(runs) > 1)
 
 
+def _check_figures(job: jobs.Job) -> None:
+    """Sums of impossible numbers can wrap around, and a bar is as long as a part's share."""
+    json.dumps(job.summary, allow_nan=False)
+    wall_s, parts = job.summary["wall_s"], job.summary["breakdown_s"].values()
+    if wall_s and any(abs(seconds or 0) > 10 * wall_s for seconds in parts):
+        raise ValueError("its times do not add up")
+
+
 @contextmanager
 def _blaming(path: Path) -> Iterator[None]:
     """Well-formed records can still hold numbers that no run could have."""
@@ -110,7 +144,7 @@ def _blaming(path: Path) -> Iterator[None]:
         with np.errstate(over="raise", divide="raise", invalid="raise"):
             yield
     except (ValueError, LookupError, ArithmeticError, TypeError) as error:
-        reason = str(error).partition("\n")[0]
+        reason = str(error).partition("\n")[0][:200]
         if type(error) is not ValueError:
             reason = f"it is corrupt ({type(error).__name__}: {reason})"
         raise ValueError(f"Cannot read '{path}': {reason}.") from error

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from rich.console import Console, ConsoleOptions, RenderableType
 
-SUFFIXES = saving.SUFFIXES
+_PAGE, _TRACE = ".html", ".trace.json"
+SUFFIXES = (*saving.SUFFIXES, _PAGE, _TRACE)
 
 
 class Prediction(NamedTuple):
@@ -75,13 +76,23 @@ class Report:
         return Prediction(rate and rate * summary["wall_s"] / wall_s, wall_s)
 
     def save(self, path: str | os.PathLike[str], *, window: tuple[int, int] | None = None) -> None:
-        """Write the timeline (.png, .svg, .pdf), the figures (.json) or the text (.txt).
+        """Write the timeline (.png, .svg, .pdf), a page to explore (.html), a trace for Perfetto
+        (.trace.json), the figures (.json) or the text (.txt).
 
-        `window=(start, stop)` picks the steps that the timeline zooms in on. They are counted
-        from 0 over the whole run, and `stop` is left out, as in a slice.
+        `window=(start, stop)` picks the steps that the timeline zooms in on, and that the trace
+        holds. They are counted from 0 over the whole run, and `stop` is left out, as in a slice.
         """
         path, rows = saving.checked_path(path, SUFFIXES), self._checked(window)
-        saving.save(path, self._summary, self.__str__, lambda: self._figure(rows))
+        if path.name.lower().endswith(_PAGE):
+            from loaderdiag.render import html_page
+
+            path.write_bytes(html_page.render(self._job, rows).encode())
+        elif path.name.lower().endswith(_TRACE):
+            from loaderdiag.render import perfetto
+
+            perfetto.save(path, self._job, rows)
+        else:
+            saving.save(path, self._summary, self.__str__, lambda: self._figure(rows))
 
     def __str__(self) -> str:
         from loaderdiag.render import terminal

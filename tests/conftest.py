@@ -40,6 +40,14 @@ def no_leaks():
 
 
 @pytest.fixture
+def impatient(monkeypatch):
+    """torch waits 5 s for a worker that hangs, or whose iterator an error has left in a cycle."""
+    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.2)
+    yield
+    gc.collect()
+
+
+@pytest.fixture
 def clock(monkeypatch):
     """The host's clock, stopped. The loop is timed as on a machine without a GPU."""
     clock = Clock()

@@ -1,15 +1,20 @@
 """Datasets and comparisons that several test files use. Workers import this under spawn."""
 
 import dataclasses
+import multiprocessing
+import pickle
 import random
 import time
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+import loaderdiag
 
 
 class Items(Dataset):
@@ -51,6 +56,51 @@ def fails_at_5(index):
 
 def identity(batch):
     return batch
+
+
+def forked(dataset, batch_size=2, **settings):
+    settings = {"num_workers": 2, "multiprocessing_context": "fork", **settings}
+    return DataLoader(dataset, batch_size, **settings)
+
+
+# The ways to put a loader in our hands. With the `sim` fixture, the last two look ahead.
+FEEDS = {
+    "wrap": lambda bare: loaderdiag.wrap(bare),
+    "Prefetcher": lambda bare: loaderdiag.Prefetcher(bare, "cpu"),
+    "both": lambda bare: loaderdiag.wrap(bare, "cpu", prefetch=True),
+}
+
+
+def outcome(call, *args):
+    """The result, or the error's type and last line: a worker's has a traceback before that."""
+    try:
+        return call(*args)
+    except Exception as error:
+        return type(error), str(error).strip().rpartition("\n")[2]
+
+
+def in_a_child(function, *args):
+    """The result of a call that changes its process for good, made in a fork of this one."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def run():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        try:
+            sender.send_bytes(pickle.dumps((function(*args), None)))
+        except BaseException:
+            sender.send_bytes(pickle.dumps((None, traceback.format_exc())))
+
+    child = context.Process(target=run)
+    child.start()
+    sender.close()
+    try:
+        result, failure = pickle.loads(receiver.recv_bytes())
+    finally:
+        child.kill()
+        child.join()
+    assert failure is None, failure
+    return result
 
 
 def slow_batches(clock, waits_ms, batch=None):

@@ -75,6 +75,27 @@ def test_transforms_are_found_through_any_nesting(transform, name):
     assert measured(DataLoader(dataset, 2)).to_dict()["loader"]["transforms"][0]["name"] == name
 
 
+AUGMENT = v2.Compose([v2.Identity(), Napping()])
+
+
+class WithGlobal(Items):
+    def __getitem__(self, index):
+        return AUGMENT(torch.zeros(3, 4, 4))
+
+
+class WithClassAttribute(Items):
+    steps = AUGMENT
+
+    def __getitem__(self, index):
+        return self.steps(torch.zeros(3, 4, 4))
+
+
+@pytest.mark.parametrize("kind", [WithGlobal, WithClassAttribute])
+def test_transforms_that_the_dataset_does_not_hold(kind):
+    inside = measured(DataLoader(kind(16, None), 2)).to_dict()["loader"]
+    assert inside["transforms"][0]["name"] == "Napping"
+
+
 @pytest.mark.parametrize(
     ("settings", "prefetch"),
     [

@@ -17,15 +17,10 @@ from loaderdiag.feed.ring.loan import REFUSED
 from loaderdiag.feed.ring.memory import SharedFile
 from loaderdiag.feed.ring.slot import FULL, TOO_LARGE
 from tests import helpers
-from tests.helpers import Items, assert_same, identity, paths
+from tests.helpers import Items, assert_same, forked, identity, paths
 
 RING = ("ring", None)
 KILOBYTE = 250
-
-
-def forked(dataset, batch_size=2, **settings):
-    settings = {"num_workers": 2, "multiprocessing_context": "fork", **settings}
-    return DataLoader(dataset, batch_size, **settings)
 
 
 def check(bare, device, epochs=1, **options):

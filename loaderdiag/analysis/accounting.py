@@ -16,9 +16,10 @@ Ns = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 # One of the first steps is a warm-up if it is this much slower than the later steps' 90th centile.
-_MAY_WARM_UP = 5
+MAY_WARM_UP = 5
 _OUTLIER_FACTOR = 1.5
 _OUTLIER_MARGIN_NS = 1_000_000
+_NEIGHBOURS = 64
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,6 @@ class Books:
     compute: Ns
     warmup: Ns
     nested: Ns
-    # What was cut from the end of a step that nothing ended, and of its epoch.
-    overrun: Ns
     # Raw, hidden behind other work or not:
     host_wait: Ns
     transfer: Ns
@@ -59,8 +58,23 @@ class Books:
     copy_estimated: bool
 
 
-def keep_books(trace: Trace, from_start: bool = True) -> Books:
-    """Only steps `from_start` of a run can be its warm-up."""
+def neighbours(steps: Table) -> Table:
+    """The few of `steps` that the books of the steps after them need.
+
+    A copy can run during an earlier step's stall, a step that was not watched gets the mean of
+    those that were, and one that was cut short is judged against those that were not.
+    """
+    kept = np.arange(len(steps)) >= len(steps) - _NEIGHBOURS
+    for wanted in (steps["copy_ns"] != UNKNOWN, steps["cut_short"] == 0):
+        kept[np.flatnonzero(wanted & (steps["first"] == 0))[-_NEIGHBOURS:]] = True
+    return steps[kept]
+
+
+def keep_books(trace: Trace, from_start: bool = True, earlier: Table | None = None) -> Books:
+    """Only steps `from_start` of a run can be its warm-up. Others have `earlier` neighbours."""
+    if earlier is None and trace.thinned:
+        earlier = trace.thinned.neighbours
+    earlier = trace.steps[:0] if earlier is None else earlier
     rows = np.lexsort((trace.steps["give_ns"], trace.steps["epoch"]))
     steps = trace.steps[rows]
     steps["epoch"] = np.searchsorted([epoch.number for epoch in trace.epochs], steps["epoch"])
@@ -83,23 +97,23 @@ def keep_books(trace: Trace, from_start: bool = True) -> Books:
 
     nested = np.minimum(steps["nested_ns"], done - give)
     body = done - give - nested
-    is_warmup, overran = _outliers(body, steps["cut_short"] == 1, _MAY_WARM_UP * from_start)
-    is_steady, overrun = ~(is_warmup | overran), np.zeros_like(body)
+    is_warmup, overran = _outliers(body, steps["cut_short"] == 1, from_start, earlier)
+    is_steady = ~(is_warmup | overran)
     for index in np.flatnonzero(overran):  # its epoch ended long before anyone told us
         epoch, excess = epochs[steps["epoch"][index]], int(done[index] - give[index])
-        done[index], nested[index], overrun[index] = give[index], 0, excess
+        done[index], nested[index] = give[index], 0
         epochs[steps["epoch"][index]] = epoch._replace(
             closing_ns=epoch.closing_ns - excess, end_ns=epoch.end_ns - excess
         )
 
     watched = steps["copy_ns"] != UNKNOWN
     transfer, inline, transfer_bytes = (
-        _fill(steps[name], watched, is_steady)
+        _fill(steps[name], watched, is_steady, earlier[name][earlier["copy_ns"] != UNKNOWN])
         for name in ("copy_ns", "inline_copy_ns", "copy_bytes")
     )
     inline = np.where(is_steady, np.minimum(inline, body), 0)
     if trace.setup.moves_batches:
-        copy, exposed = rest_of_gap, _overlap(steps, ask, give, transfer)
+        copy, exposed = rest_of_gap, _overlap(steps, ask, give, transfer, earlier)
     else:
         copy, exposed = inline, np.where(is_steady, inline, transfer)
         body = body + rest_of_gap - inline
@@ -120,7 +134,6 @@ def keep_books(trace: Trace, from_start: bool = True) -> Books:
         compute=np.where(is_steady, body, 0),
         warmup=np.where(is_warmup, body, 0),
         nested=nested,
-        overrun=overrun,
         host_wait=np.maximum(
             fetched - steps["ask_ns"] - steps["held_ns"] - steps["shutdown_ns"], 0
         ),
@@ -131,7 +144,11 @@ def keep_books(trace: Trace, from_start: bool = True) -> Books:
         is_warmup=is_warmup,
         is_steady=is_steady,
         copy_seen=bool(transfer.any())
-        or not (trace.setup.copies_inside or steps["unseen_bytes"].any()),
+        or not (
+            trace.setup.copies_inside
+            or steps["unseen_bytes"].any()
+            or earlier["unseen_bytes"].any()
+        ),
         copy_estimated=bool(transfer.any() and not watched.all()),
     )
 
@@ -151,24 +168,29 @@ def _in_order(epochs: list[Epoch], steps: Table, bounds: Ns) -> tuple[list[Epoch
     return ordered, instants.T
 
 
-def _outliers(body: Ns, cut_short: Mask, may_warm_up: int) -> tuple[Mask, Mask]:
+def _outliers(body: Ns, cut_short: Mask, from_start: bool, earlier: Table) -> tuple[Mask, Mask]:
     """Slow first steps, and slow steps that nothing ended, which hold time from after the loop."""
-    early = np.arange(len(body)) < min(may_warm_up, len(body) // 2)
-    usual = body[~early & ~cut_short]
+    early = np.arange(len(body)) < min(MAY_WARM_UP * from_start, len(body) // 2)
+    whole = earlier[earlier["cut_short"] == 0]
+    before = whole["device_done_ns"] - whole["device_give_ns"] - whole["nested_ns"]
+    usual = np.concatenate([body[~early & ~cut_short], before])
     if not len(usual):
         return np.zeros_like(early), np.zeros_like(early)
     slow = body > _OUTLIER_FACTOR * np.percentile(usual, 90) + _OUTLIER_MARGIN_NS
     return slow & early, slow & cut_short & ~early
 
 
-def _fill(values: Ns, watched: Mask, is_steady: Mask) -> Ns:
+def _fill(values: Ns, watched: Mask, is_steady: Mask, earlier: Ns) -> Ns:
     """Give each step whose copy was not watched the mean of those that were."""
-    basis = watched & is_steady if (watched & is_steady).any() else watched
-    return np.where(watched, values, round(values[basis].mean()) if basis.any() else 0)
+    basis = values[watched & is_steady if (watched & is_steady).any() else watched]
+    basis = basis if len(basis) else earlier
+    return np.where(watched, values, round(basis.mean()) if len(basis) else 0)
 
 
-def _overlap(steps: Table, ask: Ns, give: Ns, transfer: Ns) -> Ns:
+def _overlap(steps: Table, ask: Ns, give: Ns, transfer: Ns, earlier: Table) -> Ns:
     """How much of each copy ran while the device had no step to work on."""
+    ask = np.concatenate([earlier["device_ask_ns"], ask])
+    give = np.concatenate([earlier["device_give_ns"], give])
     gaps = np.stack([ask, give], axis=1)[np.argsort(ask, kind="stable")]
     if not len(gaps):
         return transfer

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loaderdiag.analysis import stalls, totals
-from loaderdiag.analysis.accounting import Books, keep_books
+from loaderdiag.analysis.accounting import MAY_WARM_UP, Books, Mask, keep_books, neighbours
 from loaderdiag.analysis.inside import STAGES, look_inside
 from loaderdiag.trace.model import Epoch, Section, Setup, Step, Trace, Utilization
 from loaderdiag.trace.probed import Batch
@@ -40,6 +40,12 @@ class Archive:
         self._batches, self._utilization = Rows(Batch), Rows(Utilization)
         self._thinned: Thinned | None = None
         self._stretch_steps = 16
+        # The epoch and the instant of the first step that was thinned.
+        self._first_thinned = 0, 0
+        self._neighbours = table(Step)
+
+    def held(self) -> Limits:
+        return Limits(len(self._steps), len(self._epochs), len(self._sections))
 
     def add(self, part: Trace) -> None:
         sections = part.sections.copy()
@@ -51,8 +57,8 @@ class Archive:
             self._batches.extend(part.probed.batches)
         self._epochs.update((epoch.number, epoch) for epoch in part.epochs)
         self._latest = part
-        held = Limits(len(self._steps), len(self._epochs), len(self._sections))
-        if any(n > sum(limits) for n, *limits in zip(held, START, RECENT, CHUNK, strict=True)):
+        self._neighbours = neighbours(np.concatenate([self._neighbours, part.steps]))
+        if any(n > sum(most) for n, *most in zip(self.held(), START, RECENT, CHUNK, strict=True)):
             self._thin()
 
     def trace(self, tail: Trace | None = None) -> Trace:
@@ -72,17 +78,35 @@ class Archive:
             section_names=(tail or self._latest).section_names,
             sections=sections,
             utilization=self._utilization.read(),
-            thinned=copy.deepcopy(thinned),
+            thinned=thinned and self._renumbered(thinned, steps[thinned.after :]),
         )
 
     def part(self, **rows: Any) -> Trace:
         """A part with these rows, and the facts as they stand."""
         return dataclasses.replace(self._with(table(Step), table(Batch), []), **rows)
 
-    def latest(self, count: int) -> Books:
-        """The books of the last `count` steps alone."""
+    def latest(self, count: int, newest: Trace) -> Books:
+        """The books of the last `count` steps alone. `newest` holds those not yet added."""
         start = max(len(self._steps) - count, self._thinned.after if self._thinned else 0)
-        return keep_books(self._excerpt(self._steps.read(start), table(Batch)), start == 0)
+        steps = np.concatenate([self._steps.read(start), newest.steps])[-count:]
+        total = len(self._steps) + len(newest.steps) + (self._thinned.steps if self._thinned else 0)
+        from_start = len(steps) == total
+        if not from_start:  # too few are left of the first steps to tell which are a warm-up
+            steps = steps[-max(total - MAY_WARM_UP, 1) :]
+        epochs = [Epoch(n, 0, 0, 0, 0, False) for n in np.unique(steps["epoch"]).tolist()]
+        earlier = None if from_start else np.concatenate([self._neighbours, newest.steps])
+        return keep_books(Trace(newest.setup, epochs, steps), from_start, earlier)
+
+    def _renumbered(self, thinned: Thinned, later: Table) -> Thinned:
+        """A step that stayed open, such as a peek's, began before those that ended before it."""
+        epoch, give_ns = self._first_thinned
+        same = (later["epoch"] == epoch) & (later["give_ns"] < give_ns)
+        late = int((same | (later["epoch"] < epoch)).sum())
+        thinned = copy.deepcopy(thinned)
+        thinned.after += late
+        for rows in (thinned.stretches, thinned.worst):
+            rows["number"] += late
+        return thinned
 
     def _with(self, steps: Table, batches: Table, epochs: list[Epoch]) -> Trace:
         probed = self._latest.probed
@@ -103,13 +127,13 @@ class Archive:
         epoch_of, step_of = self._steps.column("epoch"), self._sections.column("step")
         numbers = sorted(self._epochs)
         if self._thinned is None:
-            after = int(np.searchsorted(epoch_of, numbers[: START.epochs][-1], "right"))
-            by_sections = step_of[START.sections :][:1].tolist()
-            self._thinned = Thinned(after=min(START.steps, after, *by_sections))
+            by_epochs = _first(epoch_of > numbers[: START.epochs][-1])
+            after = min(START.steps, by_epochs, *step_of[START.sections :][:1].tolist())
+            self._thinned = Thinned(after=max(after, MAY_WARM_UP))
         thinned = self._thinned
         stop = max(
             len(epoch_of) - RECENT.steps,
-            int(np.searchsorted(epoch_of, numbers[-RECENT.epochs :][0])),
+            _first(epoch_of >= numbers[-RECENT.epochs :][0]),
             *(step_of[: -RECENT.sections][-1:] - thinned.steps).tolist(),
         )
         if stop > thinned.after:
@@ -128,21 +152,20 @@ class Archive:
             thinned.section_host_ns[name] += int(calls["host_ns"].sum())
 
     def _sum_steps(self, thinned: Thinned, steps: Table) -> None:
-        before = self._steps.read(max(thinned.after - 1, 0), thinned.after)["give_ns"]
-        period = before.max(initial=0), steps["give_ns"].max()
+        start = self._steps.read(0, thinned.after)
+        if thinned.neighbours is None:
+            thinned.neighbours = neighbours(start)
+            self._first_thinned = steps[["epoch", "give_ns"]][0].item()
+        period = start["give_ns"].max(), steps["give_ns"].max()
         _take_during(self._utilization, "at_ns", period)
         batches = _take_during(self._batches, "got_ns", period)
-        books = keep_books(self._excerpt(steps, batches), from_start=False)
+        books = keep_books(self._excerpt(steps, batches), False, thinned.neighbours)
         books = dataclasses.replace(books, numbers=books.numbers + thinned.after + thinned.steps)
         thinned.steps += len(steps)
-        for index, sums in enumerate(totals.by_epoch(books)):
-            epoch = books.epochs[index]
-            overrun = int(books.overrun[books.bounds[index] : books.bounds[index + 1]].sum())
-            earlier = thinned.by_epoch.get(epoch.number, Totals())
-            sums = sums._replace(outside=overrun, between=overrun)
-            thinned.by_epoch[epoch.number] = earlier.plus(sums)
-            if epoch.is_open:  # its steps alone say how long it has lasted
-                self._epochs[epoch.number] = epoch
+        thinned.neighbours = neighbours(np.concatenate([thinned.neighbours, steps]))
+        for epoch, sums in zip(books.epochs, totals.by_epoch(books), strict=True):
+            thinned.by_epoch[epoch.number] = sums.plus(thinned.by_epoch.get(epoch.number, Totals()))
+            self._epochs[epoch.number] = epoch  # the books have fitted its end to these steps
         rows = np.concatenate([thinned.stretches, totals.stretches(books, self._stretch_steps)])
         while thinned.steps > _STRETCHES * self._stretch_steps:
             self._stretch_steps *= 2
@@ -176,6 +199,11 @@ class Archive:
                     complete=first.complete and epoch.complete,
                 )
                 del self._epochs[number]
+
+
+def _first(mask: Mask) -> int:
+    """Not by bisection: a step that stayed open comes after those of later epochs."""
+    return int(mask.argmax()) if mask.any() else len(mask)
 
 
 def _take_during(rows: Rows, column: str, period: tuple[int, int]) -> Table:

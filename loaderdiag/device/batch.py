@@ -4,13 +4,14 @@ import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
-from contextlib import suppress
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+
+from loaderdiag.errors import ignoring
 
 # Field names, which match at any depth, and positions, which match in the batch itself.
 Fields = frozenset[Hashable]
@@ -162,7 +163,7 @@ def move_leaf(leaf: Any, device: torch.device) -> Any:
     if not moves_itself(leaf):
         return leaf
     # Many `.to()` methods work in place, and the original may belong to the dataset.
-    with suppress(TypeError, RecursionError):
+    with ignoring(TypeError, RecursionError):
         leaf = copy.copy(leaf)
     moved = leaf.to(device)
     return leaf if moved is None else moved

@@ -3,11 +3,12 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 from torch.utils.data import get_worker_info
+
+from loaderdiag.errors import ignoring
 
 now_ns = time.perf_counter_ns
 
@@ -30,6 +31,20 @@ def available_bytes() -> int:
     return max(0, min([psutil.virtual_memory().available, *_cgroup_headrooms()]))
 
 
+def has_spare_descriptors(count: int) -> bool:
+    """Whether this process could open that many more files."""
+    opened = []
+    try:
+        with ignoring(OSError):
+            opened.append(os.open(os.devnull, os.O_RDONLY))
+            while len(opened) < count:
+                opened.append(os.dup(opened[0]))
+    finally:
+        for fd in opened:
+            os.close(fd)
+    return len(opened) >= count
+
+
 def is_loader_worker() -> bool:
     return get_worker_info() is not None
 
@@ -43,7 +58,7 @@ def quota_cores() -> float | None:
     """The CPU time that a cgroup allows, in cores."""
     quotas = []
     for folder, is_v1 in _cgroups("cpu"):
-        with suppress(OSError, ValueError):  # not visible from this container, or "max"
+        with ignoring(OSError, ValueError):  # not visible from this container, or "max"
             names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_v1 else ("cpu.max",)
             quota, period = " ".join((folder / name).read_text() for name in names).split()
             quotas.append(int(quota) / int(period))
@@ -54,7 +69,7 @@ def throttled_ns() -> int | None:
     """For how long a cgroup's quota has held its processes back, in all."""
     totals = []
     for folder, is_v1 in _cgroups("cpu"):
-        with suppress(OSError, ValueError, KeyError):
+        with ignoring(OSError, ValueError, KeyError):
             stat = _pairs(folder / "cpu.stat")
             totals.append(stat["throttled_time"] if is_v1 else stat["throttled_usec"] * 1000)
     return max(totals, default=None)
@@ -63,7 +78,7 @@ def throttled_ns() -> int | None:
 def _cgroup_headrooms() -> Iterator[int]:
     for folder, is_v1 in _cgroups("memory"):
         limit, usage, cache = _MEMORY_V1 if is_v1 else _MEMORY_V2
-        with suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             room = int((folder / limit).read_text()) - int((folder / usage).read_text())
             yield room + _pairs(folder / "memory.stat").get(cache, 0)
 
@@ -74,10 +89,9 @@ def _pairs(path: Path) -> dict[str, int]:
 
 def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
     """The folders of this process's cgroup and its ancestors, and whether each is of version 1."""
-    try:
+    memberships = []
+    with ignoring(OSError):
         memberships = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
-    except OSError:
-        return
     for _, controllers, path in memberships:
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))

@@ -2,24 +2,26 @@
 
 from collections.abc import Callable
 
+from loaderdiag.errors import ignoring
+
 
 def utilization_reader(uuid: object) -> Callable[[], int | None]:
     """A function that gives the share of recent time in which a kernel ran, in percent.
 
     It gives None where NVML cannot say. NVML's indices ignore CUDA_VISIBLE_DEVICES, hence the UUID.
     """
-    try:
+    handle = None
+    with ignoring(Exception):  # no package, no driver, or a MIG slice
         import pynvml
 
         pynvml.nvmlInit()
         handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
-    except Exception:  # no package, no driver, or a MIG slice
+    if handle is None:
         return lambda: None
 
     def read() -> int | None:
-        try:
+        with ignoring(Exception):
             return int(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
-        except pynvml.NVMLError:
-            return None
+        return None
 
     return read

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from loaderdiag.device import host, select
+from loaderdiag.errors import raise_if_from_signal
 from loaderdiag.feed import delegating, routes
 from loaderdiag.feed.mover import Mover, Parcel
 from loaderdiag.feed.options import Options
@@ -102,6 +103,9 @@ class Feeder:
         busy = self.device is not None or self.prefetch or route.take_shutdown_ns
         untouched = not busy and self.options == Options()
         queue = self._carried if facts.is_one_shot(self.loader) else deque()
+        if facts.has_one_iterator(self.loader):
+            for earlier in self._feeds:
+                earlier.share(queue)
         feed = (_PassThrough if untouched else Feed)(self, route, queue)
         self._feeds.add(feed)
         return feed
@@ -140,6 +144,10 @@ class Feed:
             self._feeder.paths[path] += 1
         return batch, parcel
 
+    def share(self, queue: _Queue) -> None:
+        """For when the loader's iterator has been rewound for another feed."""
+        self._queue = queue
+
     def attribute(self, name: str) -> Any:
         """Of the loader's own iterator."""
         iterator = self._route and self._route.iterator
@@ -174,6 +182,7 @@ class Feed:
         except Exception as error:
             if not self._queue:
                 raise
+            raise_if_from_signal(error)
             self._queue.append(error)  # the batches before it are good
 
     def _send(self, item: Any, route: routes.Route) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from loaderdiag.device.batch import is_bare
+from loaderdiag.errors import raise_if_from_signal
 from loaderdiag.loaders import facts, shadow
 
 
@@ -58,7 +59,8 @@ class Gather:
         indices = indices if isinstance(indices, np.ndarray | torch.Tensor) else list(indices)
         try:
             return self._gather(indices)
-        except (IndexError, TypeError, ValueError, RuntimeError):
+        except (IndexError, TypeError, ValueError, RuntimeError) as error:
+            raise_if_from_signal(error)
             # Unusual indices: item by item gives the bare loader's batch, or its error.
             return default_collate([self._dataset[index] for index in indices])
 

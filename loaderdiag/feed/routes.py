@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from loaderdiag.device import host
 from loaderdiag.device.layout import Layout
+from loaderdiag.errors import raise_if_from_signal
 from loaderdiag.feed import in_memory
 from loaderdiag.feed.options import Options
 from loaderdiag.feed.ring import memory, packer
@@ -29,6 +30,8 @@ Pack = Callable[[Callable[[Any], Any]], Callable[[Any], Any]]
 
 _DEFAULT_SHARE_OF_MEMORY = 0.25
 _MAX_SHARE_BYTES = 1 << 40
+# For the ring, the probes and torch's own queue, which also takes four for each worker.
+_OUR_DESCRIPTORS = 24
 
 
 @dataclass
@@ -53,11 +56,11 @@ def resumed(iterator: Iterator[Any]) -> Route:
 class Instrument(Protocol):
     """Something that wants to see inside a stock DataLoader."""
 
-    def attach(self, loader: DataLoader[Any], pack: Pack | None) -> DataLoader[Any]:
-        """A copy of `loader` whose collate function includes `pack(its own)`."""
+    def attach(self, loader: DataLoader[Any], pack: Pack | None) -> DataLoader[Any] | None:
+        """A copy of `loader` whose collate function includes `pack(its own)`, if it can be made."""
 
     def iterate(self, original: DataLoader[Any], attached: DataLoader[Any]) -> Iterator[Any]:
-        """As `iter(attached)`. The result has that as `__wrapped__`, and a `finish()`."""
+        """As `iter(attached)`, or a stand-in with that as `__wrapped__` and a `finish()`."""
 
 
 class Router:
@@ -85,10 +88,13 @@ class Router:
         loader = self._loader
         if self._keeper is None:
             return self._as_it_is(f"a {type(loader).__name__} is not a stock DataLoader")
-        if kept := self._keeper.find():
-            return self._iterate(kept.clone, kept.extra[0])
-        if shadow.has_running_workers(loader):
-            return self._as_it_is("its persistent workers were already running")
+        if loader.num_workers:
+            if kept := self._keeper.find():
+                return self._iterate(shadow.catch_up(kept.clone, loader), kept.extra[0])
+            if shadow.has_running_workers(loader):
+                return self._as_it_is("its persistent workers were already running")
+            if not host.has_spare_descriptors(_OUR_DESCRIPTORS + 4 * loader.num_workers):
+                return self._as_it_is("the process is near its limit of open files")
         if not self._prefetch:
             return self._ordinary(None)
         if not loader.num_workers:
@@ -100,6 +106,7 @@ class Router:
         try:
             ring = self._take_ring(settle)
         except OSError as error:
+            raise_if_from_signal(error)
             reason = f"the ring could not be made: {error.strerror}"
         else:
             return self._open_ring(ring)
@@ -159,10 +166,11 @@ class Router:
         ring: Ring | None = None,
         pack: Pack | None = None,
     ) -> Route:
-        if self._instrument is not None:
-            loader = self._instrument.attach(loader, pack)
-        elif pack is not None:
-            loader.collate_fn = pack(loader.collate_fn)
+        if self._instrument and (attached := self._instrument.attach(loader, pack)) is not None:
+            loader = attached
+        else:
+            collate = loader.collate_fn
+            loader = shadow.shadow(loader, collate_fn=pack(collate) if pack else collate)
         route = self._iterate(loader, path, ring)
         if loader.persistent_workers and loader.num_workers and self._keeper is not None:
             self._keeper.keep(loader, (path, ring))
@@ -175,7 +183,7 @@ class Router:
         return Route(iterator, path, stable, partial(self._retire, iterator, ring))
 
     def _retire(self, iterator: Any, ring: Ring | None) -> None:
-        if self._instrument is not None:
+        if hasattr(iterator, "finish"):
             iterator.finish()
         if self._loader.persistent_workers:
             return

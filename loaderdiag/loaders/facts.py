@@ -8,6 +8,8 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, default_collate
 
+from loaderdiag.errors import ignoring
+
 # Where a loader that accelerate has prepared keeps the one that does the loading.
 INNER = "base_dataloader"
 
@@ -86,7 +88,8 @@ def has_batched_access(dataset: Any) -> bool:
     """Whether it has a `__getitems__` that does more than fetch item by item."""
     while type(dataset) is data.Subset:
         dataset = dataset.dataset
-    return bool(getattr(dataset, "__getitems__", None))
+    is_stream = isinstance(dataset, data.IterableDataset)
+    return not is_stream and bool(getattr(dataset, "__getitems__", None))
 
 
 def can_be_probed(loader: DataLoader[Any]) -> bool:
@@ -120,9 +123,25 @@ def why_no_lookahead(loader: Any) -> str | None:
         parts += [getattr(part, "sampler", None) for part in parts]
     if not setting(loader, "num_workers"):
         parts.append(setting(loader, "dataset"))
-    if any(hasattr(part, "state_dict") for part in parts):
+    if any(map(_has_state, parts)):
         return "its state_dict() would run ahead of the training"
     return None
+
+
+def _has_state(part: Any) -> bool:
+    with ignoring(Exception):  # a `__getattr__` that looks in a dict may raise KeyError
+        return hasattr(part, "state_dict")
+    return False
+
+
+def has_one_iterator(loader: Any) -> bool:
+    """Whether each `iter()` rewinds and returns the same one."""
+    return bool(is_stock(loader) and loader.persistent_workers and loader.num_workers)
+
+
+def iterator_length(loader: Any) -> int:
+    """`list(iterator)` asks for it, and torch's iterator does not pass that on to a stream."""
+    return len(loader._index_sampler if is_stock(loader) else loader)
 
 
 def is_one_shot(loader: Any) -> bool:

@@ -5,10 +5,10 @@ draw new seeds, which the bare loader's do not.
 """
 
 import os
-import weakref
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
+from torch.utils.weak import WeakIdKeyDictionary
 
 from loaderdiag.loaders import shadow
 
@@ -21,7 +21,7 @@ class Kept(NamedTuple):
     extra: Any
 
 
-_by_loader: weakref.WeakKeyDictionary[Any, Kept] = weakref.WeakKeyDictionary()
+_by_loader: Any = WeakIdKeyDictionary()
 
 
 class Keeper:
@@ -38,10 +38,10 @@ class Keeper:
             hasattr(h, "__self__") or getattr(h, "__closure__", None) for h in hooks
         ):
             # A method or closure may lead back to the loader, which could then never be collected.
-            self._table = weakref.WeakKeyDictionary()
+            self._table = WeakIdKeyDictionary()
 
     def find(self) -> Kept | None:
-        kept = self._table.get(self._loader)
+        kept: Kept | None = self._table.get(self._loader)
         return kept if kept and (kept.pid, kept.purpose) == (os.getpid(), self._purpose) else None
 
     def keep(self, clone: DataLoader[Any], extra: Any) -> None:

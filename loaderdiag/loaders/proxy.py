@@ -1,9 +1,12 @@
 """Standing in for the user's loader."""
 
+import copy
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from torch.utils.data import DataLoader
+
+from loaderdiag.loaders import facts
 
 _Proxy = TypeVar("_Proxy", bound="LoaderProxy")
 
@@ -14,7 +17,7 @@ class LoaderProxy:
     A subclass keeps its own state in `__slots__`.
     """
 
-    __slots__ = ("__weakref__", "__wrapped__")
+    __slots__ = ("__weakref__", "__wrapped__", "_rewrap")
     __wrapped__: Any
 
     @property  # type: ignore[misc]
@@ -27,7 +30,7 @@ class LoaderProxy:
 
         So this proxy gets a class of its own, which builds the inner loader and wraps that.
         """
-        inner, cls = type(self.__wrapped__), type(self)
+        inner, cls, self._rewrap = type(self.__wrapped__), type(self), rewrap
         if issubclass(inner, DataLoader):
             members = {
                 "__slots__": (),
@@ -51,6 +54,9 @@ class LoaderProxy:
 
     def __delattr__(self, name: str) -> None:
         delattr(self.__wrapped__, name)
+
+    def __copy__(self) -> "LoaderProxy":
+        return self._rewrap(copy.copy(self.__wrapped__))
 
     def __dir__(self) -> list[str]:
         return sorted({*dir(type(self)), *dir(self.__wrapped__)})
@@ -88,13 +94,23 @@ class LoaderProxy:
 
 
 class IteratorProxy(Iterator[Any]):
-    """Has the loader's length, as a DataLoader's iterator does."""
+    """Stands in for the loader's own iterator, which some programs look into."""
+
+    _feed: Any
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_feed", "_loader", "close", "send", "throw") or name.startswith("__"):
+            raise AttributeError(name)
+        return self._feed.attribute(name)
+
     def __len__(self) -> int:
-        return len(self._loader)
+        return facts.iterator_length(self._loader)
 
     def __bool__(self) -> bool:
         return True
+
+    def __reduce__(self) -> NoReturn:
+        raise NotImplementedError("A loader's iterator cannot be pickled or copied.")

@@ -22,18 +22,25 @@ def shadow(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     return clone
 
 
+def catch_up(clone: DataLoader[Any], loader: DataLoader[Any]) -> DataLoader[Any]:
+    """With the one thing that torch reads anew for persistent workers: a stream's length."""
+    clone._IterableDataset_len_called = loader._IterableDataset_len_called
+    return clone
+
+
 def has_running_workers(loader: DataLoader[Any]) -> bool:
     """Whether persistent workers were started by iterating over `loader` itself."""
     return loader._iterator is not None
 
 
 def stop_workers(iterator: Iterator[Any] | None) -> bool:
-    """Stop an iterator's workers now, whoever else holds it. False if that cannot be done."""
+    """Stop an iterator's workers now, whoever else holds it. False if one may still run."""
     iterator = getattr(iterator, "__wrapped__", iterator)
     shutdown = getattr(iterator, "_shutdown_workers", None)
     if shutdown is not None:
         shutdown()
-    return shutdown is not None
+    workers = getattr(iterator, "_workers", ())
+    return shutdown is not None and not any(worker.is_alive() for worker in workers)
 
 
 def dead_workers(iterator: Iterator[Any]) -> list[tuple[int, int]]:

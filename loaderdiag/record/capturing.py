@@ -15,19 +15,19 @@ from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from loaderdiag.errors import warn
+from loaderdiag.errors import raise_if_from_signal, warn
 from loaderdiag.trace import capture, framing
-from loaderdiag.trace.model import Trace
+from loaderdiag.trace.model import Setup, Trace
 
 if TYPE_CHECKING:
     from loaderdiag.record.recorder import Recorder
 
 FLUSH_EVERY_S = 0.8
-# Sampled facts are written after this share of the capture's age, and at least once a minute.
+# Sampled facts are written after this share of their loader's age, and at least once a minute.
 _SAMPLED_SHARE, _SAMPLED_EVERY_S = 0.1, 60
-# Parts that may wait for a disk that does not answer.
-_BACKLOG = 16
-_LAST_WRITE_S = 5
+# What may wait for a disk that does not answer.
+_BACKLOG_BYTES = 16 << 20
+_WAIT_FOR_DISK_S = 5
 _FULL = errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC)
 
 _by_folder: dict[Path, Capture] = {}
@@ -50,6 +50,8 @@ def checked_folder(folder: str | os.PathLike[str]) -> Path:
 
 
 def capture_in(folder: Path) -> Capture:
+    if folder in _by_folder and _by_folder[folder].was_deleted():  # as a notebook's cell may do
+        _by_folder.pop(folder).close()
     if folder not in _by_folder:
         _by_folder[folder] = Capture(folder)
     return _by_folder[folder]
@@ -61,112 +63,166 @@ def close_all() -> None:
 
 
 class Channel:
-    """One loader's way into the file."""
+    """One loader's way into the file. Its recorder's lock guards it."""
 
     def __init__(self, owner: Capture, loader: int) -> None:
-        self.owner, self.encoder = owner, capture.Encoder(loader)
-        self.parts: deque[Trace] = deque()
+        self.owner, self._encoder = owner, capture.Encoder(loader)
+        self._start_s = self._sampled_due_s = time.monotonic()
 
-    def put(self, part: Trace) -> None:
-        if len(self.parts) >= _BACKLOG:
-            self.owner.fail("the disk does not keep up")
-        if self.owner.failure is None:
-            self.parts.append(part)
+    def put(self, part: Trace, in_full: bool) -> None:
+        """It is packed here, since the capture's thread may get the GIL too seldom to keep up."""
+        if self.owner.failure is not None:
+            return
+        now_s = time.monotonic()
+        if with_sampled := in_full or now_s >= self._sampled_due_s:
+            age_s = now_s - self._start_s
+            self._sampled_due_s = now_s + min(age_s * _SAMPLED_SHARE, _SAMPLED_EVERY_S)
+        try:
+            if payload := self._encoder.encode(part, with_sampled):
+                self.owner.append(framing.frame(payload))
+        except (TypeError, ValueError) as error:
+            raise_if_from_signal(error)
+            self.owner.fail(str(error))
 
 
 class Capture:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        # Which of this rank's runs in the folder it is, once the file is open.
+        # Which of the runs in the folder it is, once the file is open.
         self.run: int | None = None
         self.failure: str | None = None
-        self._channels: dict[Recorder, Channel] = {}
+        self._path: Path | None = None
+        self._recorders: list[Recorder] = []
         self._ids = itertools.count()
-        self._closing = threading.Event()
+        # Records to write, and events to set once those before them are written.
+        self._queue: deque[bytes | threading.Event] = deque()
+        self._queued_bytes = self._written_bytes = 0
+        self._wake, self._closing = threading.Event(), False
         self._thread: threading.Thread | None = None
 
-    def join(self, recorder: Recorder, rank: int) -> Channel:
+    def join(self, recorder: Recorder, setup: Setup) -> Channel:
         channel = Channel(self, number := next(self._ids))
         if number >= capture.MAX_LOADERS:
             self.fail(f"it holds {capture.MAX_LOADERS:,} loaders: wrap each once, not each epoch")
         if self.failure is None:
-            self._channels[recorder] = channel
-            if self._thread is None:
-                self._start(rank)
+            self._recorders.append(recorder)
+            if not number:
+                self._start(setup)
         return channel
+
+    def append(self, record: bytes) -> None:
+        self._queued_bytes += len(record)
+        self._queue.append(record)
+        if self._queued_bytes - self._written_bytes > _BACKLOG_BYTES:
+            self.fail("the disk does not keep up")
+
+    def flush(self) -> None:
+        """Wait until everything that is final is in the file."""
+        for recorder in list(self._recorders):
+            recorder.hand_over(in_full=True)
+        self._queue.append(written := threading.Event())
+        self._wake.set()
+        if self.failure is None and not self._closing:
+            written.wait(_WAIT_FOR_DISK_S)
 
     def close(self) -> None:
         """On the loop's thread, which alone may ask the GPU about the last steps."""
-        for recorder in list(self._channels):
-            recorder.finish()
-        self._closing.set()
+        for recorder in list(self._recorders):
+            recorder.finish(self)
+        self._closing = True
+        self._wake.set()
         if self._thread is not None:
-            self._thread.join(_LAST_WRITE_S)
+            self._thread.join(_WAIT_FOR_DISK_S)
+
+    def was_deleted(self) -> bool:
+        return self._path is not None and not os.path.exists(self._path)
 
     def fail(self, reason: str) -> None:
         if self.failure is None:
             self.failure = f"Recording into '{self.folder}' stopped: {reason}."
-            self._channels = {}
+            self._recorders = []
             warn(f"{self.failure} The training goes on.")
 
-    def _start(self, rank: int) -> None:
+    def _start(self, setup: Setup) -> None:
         try:
-            fd = self._create(rank)
-        except OSError as error:
-            return self.fail(error.strerror or repr(error))
-        thread = threading.Thread(target=self._run, args=(fd,), name="loaderdiag capture")
-        thread.daemon = True
-        try:
-            thread.start()
-        except RuntimeError as error:
-            os.close(fd)
-            return self.fail(str(error))
-        self._thread = thread
+            with contextlib.ExitStack() as on_failure:
+                fd, path = self._create(setup)
+                on_failure.callback(os.close, fd)
+                _write(fd, framing.FIRST_LINE + framing.frame(capture.header(setup.world_size)))
+                thread = threading.Thread(
+                    target=self._run, args=(fd, path), name="loaderdiag capture", daemon=True
+                )
+                thread.start()
+                on_failure.pop_all()
+        except (OSError, RuntimeError) as error:
+            raise_if_from_signal(error)
+            self.fail(getattr(error, "strerror", None) or repr(error))
+            return
+        self._thread, capture.being_written[path] = thread, self.flush
         atexit.register(close_all)
         # A process of `multiprocessing` that was forked ends without `atexit`.
         multiprocessing.util.Finalize(None, close_all, exitpriority=0)
-        return None
 
-    def _create(self, rank: int) -> int:
+    def _create(self, setup: Setup) -> tuple[int, Path]:
+        self.folder.mkdir(parents=True, exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | getattr(os, "O_BINARY", 0)
-        known = filter(None, map(capture.rank_and_run, os.listdir(self.folder)))
-        run = max((run for owner, run in known if owner == rank), default=0)
+        run = _run_to_join(self.folder, setup.world_size)
         while True:
+            path = self.folder / capture.file_name(setup.rank, run)
+            with contextlib.suppress(FileExistsError):
+                fd = os.open(path, flags, 0o666)
+                self.run, self._path = run, path
+                return fd, path
             run += 1
-            try:
-                fd = os.open(self.folder / capture.file_name(rank, run), flags, 0o666)
-            except FileExistsError:
-                continue
-            self.run = run
-            return fd
 
-    def _run(self, fd: int) -> None:
-        start_s = sampled_s = time.monotonic()
+    def _run(self, fd: int, path: Path) -> None:
         try:
-            _write(fd, framing.FIRST_LINE)
             while self.failure is None:
-                last, now_s = self._closing.wait(FLUSH_EVERY_S), time.monotonic()
-                due_s = sampled_s + min((now_s - start_s) * _SAMPLED_SHARE, _SAMPLED_EVERY_S)
-                sampled_s = now_s if last or now_s >= due_s else sampled_s
-                for recorder, channel in list(self._channels.items()):
-                    self._flush(fd, recorder, channel, sampled_s == now_s)
-                if last:
-                    return _write(fd, framing.frame(capture.END))
+                self._wake.wait(FLUSH_EVERY_S)
+                self._wake.clear()
+                is_last = self._closing
+                self._gather()
+                self._write_queue(fd)
+                if is_last:
+                    _write(fd, framing.frame(capture.END))
+                    break
         except Exception as error:
             self.fail(getattr(error, "strerror", None) or repr(error))
         finally:
+            capture.being_written.pop(path, None)
+            while self._queue:
+                if isinstance(waiting := self._queue.popleft(), threading.Event):
+                    waiting.set()
             with contextlib.suppress(OSError):  # a network disk may report a failed write here
                 os.close(fd)
-        return None
 
-    def _flush(self, fd: int, recorder: Recorder, channel: Channel, with_sampled: bool) -> None:
-        is_over = recorder.is_over()
-        recorder.hand_over()
-        while channel.parts:
-            if payload := channel.encoder.encode(channel.parts.popleft(), with_sampled or is_over):
-                _write(fd, framing.frame(payload))
-        if is_over:
-            self._channels.pop(recorder, None)
+    def _gather(self) -> None:
+        recorders = self._recorders
+        for recorder in list(recorders):
+            is_over = recorder.is_over()
+            recorder.hand_over(in_full=is_over)
+            if is_over:
+                recorders.remove(recorder)
+
+    def _write_queue(self, fd: int) -> None:
+        for _ in range(len(self._queue)):
+            if isinstance(item := self._queue.popleft(), threading.Event):
+                item.set()
+            else:
+                _write(fd, item)
+                self._written_bytes += len(item)
+
+
+def _run_to_join(folder: Path, world_size: int) -> int:
+    """The latest, if it can be another rank's of this job. No rank asks another."""
+    known = [
+        (found[1], name) for name in os.listdir(folder) if (found := capture.rank_and_run(name))
+    ]
+    if not known:
+        return 1
+    run, name = max(known)
+    can_join = world_size > 1 and capture.world_size_of(folder / name) in (None, world_size)
+    return run if can_join else run + 1
 
 
 def _write(fd: int, data: bytes) -> None:
@@ -174,5 +230,11 @@ def _write(fd: int, data: bytes) -> None:
         data = data[os.write(fd, data) :]
 
 
-if hasattr(os, "register_at_fork"):  # a child has no thread, and must not end its parent's file
-    os.register_at_fork(after_in_child=_by_folder.clear)
+def _after_fork() -> None:
+    """A child has no thread, and must not end its parent's file."""
+    _by_folder.clear()
+    capture.being_written.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

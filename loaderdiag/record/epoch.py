@@ -15,7 +15,6 @@ from loaderdiag.record import open_steps
 from loaderdiag.record.open_steps import EpochMarks, PendingStep, running
 from loaderdiag.record.recorder import Recorder
 from loaderdiag.record.samples import SampleCounter, shapes_hash
-from loaderdiag.record.surroundings import time_collections
 
 
 class MeasuredEpoch(IteratorProxy):
@@ -52,12 +51,6 @@ class MeasuredEpoch(IteratorProxy):
             except Exception as error:
                 self._give_up(error)
         return batch
-
-    def __getattr__(self, name: str) -> Any:
-        """Some programs look into the DataLoader's own iterator."""
-        if name in ("_feed", "_loader", "close", "send", "throw") or name.startswith("__"):
-            raise AttributeError(name)
-        return self._feed.attribute(name)
 
     def abandon(self, getpid: Any = os.getpid, exiting: Any = sys.is_finalizing) -> None:
         """End the epoch early. After `break`, the loop's dropping the iterator does this.
@@ -106,7 +99,7 @@ class MeasuredEpoch(IteratorProxy):
         self._number, self._over = marks.number, False
         open_steps.exclude(recorder.timer, start, marks.ready)
         if recorder.surroundings is not None:
-            self._stop_timing_gc = time_collections(self, recorder.surroundings)
+            self._stop_timing_gc = recorder.surroundings.collections.time(self)
 
     def _ask(self) -> Mark | None:
         recorder = self._recorder
@@ -129,6 +122,8 @@ class MeasuredEpoch(IteratorProxy):
             step.is_first = True
         self._given += 1
         recorder.steps += 1
+        if timer.tunes_shapes:
+            step.shapes = shapes_hash(batch)
         if self._moves:
             step.costs = feed.held_ns, feed.shutdown_ns, feed.staging_ns
             step.copies, step.copy_bytes = parcel.copies, parcel.nbytes
@@ -137,8 +132,6 @@ class MeasuredEpoch(IteratorProxy):
                 step.costs = 0, feed.shutdown_ns, 0
             if timer.gpu is not None:
                 step.watch = recorder.watcher.watch(batch, timer.gpu)
-        if timer.tunes_shapes:
-            step.shapes = shapes_hash(batch)
         if running:
             for other in running:
                 if other.thread == step.thread and other.ask.serial > ask.serial:
@@ -149,12 +142,13 @@ class MeasuredEpoch(IteratorProxy):
         running.append(step)
 
     def _leave_step(self) -> PendingStep | None:
-        step, self._step = self._step, None
+        step = self._step
         if step is not None:
             if step in running:
                 running.remove(step)
             if step.watch is not None:
                 step.watch.end()
+        self._step = None  # last, so that a Ctrl-C in between leaves nothing behind
         return step
 
     def _failed(self, ask: Mark) -> None:

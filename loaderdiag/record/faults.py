@@ -1,9 +1,11 @@
 """What happens when our measuring goes wrong."""
 
-import signal
-import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from loaderdiag.errors import warn
+from loaderdiag.errors import raise_if_from_signal, warn
+
+_Result = TypeVar("_Result")
 
 
 class Faults:
@@ -12,20 +14,15 @@ class Faults:
     note: str | None = None
 
     def report(self, error: Exception) -> None:
-        if came_from_signal(error):
-            raise error
+        raise_if_from_signal(error)
         if self.note is None:
             self.note = f"Measuring stopped after {type(error).__name__}: {error}."
             warn(f"{self.note} The training goes on.")
 
-
-def came_from_signal(error: BaseException) -> bool:
-    """Whether a signal handler raised it: a timeout, a pre-emption, or torch's dead worker."""
-    handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    functions = (getattr(handler, "func", handler) for handler in handlers if callable(handler))
-    codes = {getattr(f, "__code__", None) or _call_code(f) for f in functions}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-def _call_code(instance: object) -> object:
-    return getattr(type(instance).__call__, "__code__", None)
+    def attempt(self, measure: Callable[..., _Result], *args: Any) -> _Result | None:
+        """None if it fails, or if anything has failed before."""
+        try:
+            return measure(*args) if self.note is None else None
+        except Exception as error:
+            self.report(error)
+            return None

@@ -8,10 +8,12 @@ other's wait.
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
-from collections import deque
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Container, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from loaderdiag.device.marks import Mark
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from loaderdiag.record.timer import Timer
 
 Span = tuple[Mark, Mark]
+
+_FOLD_EVERY = 256
 
 
 class PendingStep:
@@ -80,16 +84,15 @@ class EpochMarks:
 
     is_over = complete = False
     next_start: Mark | None = None
-    _passed_on: Epoch | None = None
+    passed_on: Epoch | None = None
 
     def __init__(self, number: int, start: Mark, ready: Mark) -> None:
         self.number, self.start = number, start
         self.ready = self.closing = self.end = ready
 
-    def row(self, pending: deque[PendingStep]) -> Epoch:
+    def row(self, with_pending_steps: Container[int]) -> Epoch:
         """Until it and all its steps are final, it ends with the last step that is."""
-        is_final = self.is_over and self.end.event is None
-        if is_final and all(step.epoch != self.number for step in pending.copy()):
+        if self.is_over and self.end.event is None and self.number not in with_pending_steps:
             return self.as_if(self.closing, self.end)
         return self.as_if(self.ready, self.ready)._replace(complete=False, is_open=True)
 
@@ -98,7 +101,7 @@ class EpochMarks:
         return Epoch._make((self.number, *instants, self.complete, False))
 
     def is_news(self, row: Epoch) -> bool:
-        before, self._passed_on = self._passed_on, row
+        before, self.passed_on = self.passed_on, row
         return row != before
 
     def end_of_open_step(self, step: PendingStep, now: Mark) -> Mark:
@@ -133,3 +136,20 @@ def exclude(owner: Timer, start: Mark, end: Mark) -> None:
             nested.pop()
         joins = nested and nested[-1][1].serial >= start.serial
         nested.append((nested.pop()[0] if joins else start, end))
+        if not joins and len(nested) % _FOLD_EVERY == 0:
+            nested[:] = _folded(nested)
+
+
+def _folded(spans: list[Span]) -> list[Span]:
+    """The same time in fewer spans, for a step that stays open, such as a kept iterator's.
+
+    A step that still runs will swallow the spans since its start, so no span may cross that.
+    """
+    starts = sorted(step.give.serial for step in running)
+    old = [span for span in spans[: -_FOLD_EVERY // 2] if span[1].event is None]
+    folded = []
+    for _, (*group,) in groupby(old, lambda span: bisect_right(starts, span[0].serial)):
+        start, end = group[0][0], copy.copy(group[-1][1])
+        end.device_ns = start.device_ns + _total_ns(group)
+        folded.append((start, end))
+    return folded + spans[len(old) :]

@@ -103,9 +103,12 @@ class Watch:
 
     def follow(self, derived: Any, origin: int) -> None:
         """`x.view(-1, 784).to(device)` is a copy of the batch too."""
-        if self._derived < _MAX_DERIVED * len(self._armed) and _can_watch(derived):
-            self._derived += 1
-            self._arm(derived, origin)
+        try:
+            if self._derived < _MAX_DERIVED * len(self._armed) and _can_watch(derived):
+                self._derived += 1
+                self._arm(derived, origin)
+        except Exception as error:
+            self._fault(error)
 
     def move(self, call: _Call, origin: int) -> Any:
         gpu, tensor = self._gpu, call.tensor
@@ -125,8 +128,12 @@ class Watch:
 
     def _time(self, call: _Call) -> tuple[Any, tuple[Mark, Mark] | None]:
         gpu = self._gpu
-        only_moves, pinned = call.only_moves(), gpu.is_pinned(call.tensor)
-        start = self._mark()
+        try:
+            only_moves, pinned = call.only_moves(), gpu.is_pinned(call.tensor)
+            start = self._mark()
+        except Exception as error:
+            self._fault(error)
+            start = None
         if start is None:
             return call.run(), None
         if not only_moves:

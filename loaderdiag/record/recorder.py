@@ -1,4 +1,4 @@
-"""Turning the marks of one wrapped loader into a trace."""
+"""When the measurements of one wrapped loader are read, and where they go."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import os
 import threading
 import time
 import weakref
-from array import array
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,26 +19,38 @@ from loaderdiag.device.marks import Mark
 from loaderdiag.feed.feeder import Feeder
 from loaderdiag.record import capturing
 from loaderdiag.record.faults import Faults
-from loaderdiag.record.open_steps import EpochMarks, PendingStep
+from loaderdiag.record.journal import Journal
+from loaderdiag.record.open_steps import EpochMarks
 from loaderdiag.record.own_copies import Watcher
 from loaderdiag.record.probes.instrument import Probes
 from loaderdiag.record.setup import describe
 from loaderdiag.record.surroundings import Sampler
 from loaderdiag.record.timer import Timer
-from loaderdiag.trace.model import Section, Step, Trace, Utilization
+from loaderdiag.trace.model import Trace, Utilization
 from loaderdiag.trace.probed import Surroundings
-from loaderdiag.trace.tables import drain, table
+from loaderdiag.trace.tables import drain
 
 # Finished steps are written down in groups, which spreads the fixed cost of doing so.
 _COLLECT_EVERY_NS = 200_000_000
 _COLLECT_EVERY_STEPS = 64
 # The first steps are where a program that has no model on a GPU yet is likely to put one there.
 _EAGER_STEPS = 4
-_HAND_OVER_VALUES = 1024 * len(Step._fields)
-_STUCK_NS = 5_000_000_000
+_HAND_OVER_BYTES = 160_000
 _LAST_MARKS_S = 2
 
 _recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
+
+
+class _Faults(Faults):
+    """The probes stop too: nothing would take their rows, which would pile up."""
+
+    def __init__(self, probes: Probes | None) -> None:
+        self._probes = probes
+
+    def report(self, error: Exception) -> None:
+        super().report(error)
+        if self._probes is not None and self._probes.faults.note is None:
+            self._probes.faults.note = self.note
 
 
 class Recorder:
@@ -56,8 +67,9 @@ class Recorder:
         folders: list[Path],
     ) -> None:
         self.name, self.count_samples, self.probes = name, count_samples, probes
-        self.pending: deque[PendingStep] = deque()
-        self.faults = Faults()
+        self._journal = Journal()
+        self.pending = self._journal.pending
+        self.faults = _Faults(probes)
         self.watcher = Watcher(self.faults.report)
         # Whatever may open another epoch.
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -65,11 +77,8 @@ class Recorder:
         self._folders = folders
         self._channels: list[capturing.Channel] = []
         self._archive = archive.Archive()
-        self._epochs: list[EpochMarks] = []
         self._paths: Counter[tuple[str, str | None]] = Counter()
-        self._next_collect_ns = self._asks = self._epoch_count = 0
-        self._steps, self._sections = array("q"), array("q")
-        self._section_ids: dict[str, int] = {}
+        self._next_collect_ns = self._asks = 0
         self._writing = threading.RLock()
         _recorders.add(self)
 
@@ -80,9 +89,13 @@ class Recorder:
         """Before each epoch."""
         if not self.has_begun:
             self.timer = Timer(feeder.device, feeder.gpu, self.faults)
-            self.surroundings = Sampler() if self.probes else None
+            self.surroundings = self.faults.attempt(Sampler) if self.probes else None
+        else:  # after a long pause, the clocks have drifted apart
+            self.timer.read()
+            if self._journal.epoch_count % archive.CHUNK.epochs == 0:
+                self.hand_over()
         if self.timer.searching:
-            self.timer.search()
+            self.faults.attempt(self.timer.search)
         self._setup, self._no_lookahead = describe(feeder, self.name), feeder.why_no_lookahead
         feeder.paths, self.has_begun = self._paths, True
 
@@ -90,13 +103,8 @@ class Recorder:
         with self._writing:
             if self._folders and not self._channels and not host.is_loader_worker():
                 captures = map(capturing.capture_in, self._folders)
-                self._channels = [capture.join(self, self._setup.rank) for capture in captures]
-            for earlier in self._epochs:
-                if earlier.next_start is None or earlier.next_start.serial < earlier.end.serial:
-                    earlier.next_start = start
-            self._epochs.append(marks := EpochMarks(self._epoch_count, start, ready))
-            self._epoch_count += 1
-        return marks
+                self._channels = [capture.join(self, self._setup) for capture in captures]
+            return self._journal.open_epoch(start, ready)
 
     def tend(self) -> None:
         """Housekeeping between steps. It never waits for the device."""
@@ -112,26 +120,19 @@ class Recorder:
         if self.surroundings is not None:
             self.surroundings.sample(uses_gpu=self.timer.gpu is not None)
         with self._writing:
-            self._collect()
-            held = len(self._steps) + len(self._sections)
-            if held >= _HAND_OVER_VALUES or len(self._epochs) >= archive.CHUNK.epochs:
+            self._journal.collect()
+            if self._journal.nbytes >= _HAND_OVER_BYTES:
                 self.hand_over()
 
-    def hand_over(self) -> None:
-        """Pass what is final to the archive and the capture. Any thread may call this."""
+    def hand_over(self, in_full: bool = False) -> None:
+        """Pass what is final to the archive and the capture. Any thread may call this.
+
+        `in_full` includes the facts that a capture otherwise gets only now and then.
+        """
         with self._writing:
-            self._collect()
-            epochs = [marks.row(self.pending) for marks in self._epochs]
-            news = [
-                row for row, marks in zip(epochs, self._epochs, strict=True) if marks.is_news(row)
-            ]
-            self._epochs = [m for row, m in zip(epochs, self._epochs, strict=True) if row.is_open]
             part = Trace(
                 setup=self.timer.describe(self._setup),
-                epochs=news,
-                steps=drain(Step, self._steps),
-                sections=drain(Section, self._sections),
-                section_names=list(self._section_ids),
+                **self._journal.take(),
                 utilization=drain(Utilization, self.timer.utilization),
                 paths=dict(self._paths) if self._setup.prefetch else {},
                 probed=self.probes.drain() if self.probes else None,
@@ -140,33 +141,45 @@ class Recorder:
             )
             self._archive.add(part)
             for channel in self._channels:
-                channel.put(dataclasses.replace(part, notes=part.notes + self._stuck()))
+                notes = part.notes + self._journal.stuck(host.now_ns())
+                channel.put(dataclasses.replace(part, notes=notes), in_full)
 
     def trace(self) -> Trace:
-        """Everything so far. Waits for the device to finish what is queued."""
+        """Everything so far. Waits for the device to finish what is queued, and for the capture."""
         now = self._read_marks(lambda: self.timer.read(wait=True))
+        self.flush()
         with self._writing:
             self.hand_over()
-            return self._archive.trace(self._tail(now))
+            return self._archive.trace(self._archive.part(**self._journal.tail(now)))
+
+    def flush(self) -> None:
+        for channel in self._channels:
+            channel.owner.flush()
 
     def latest(self, steps: int) -> Books:
         """Of the last steps that the device has finished. It never waits."""
-        self._read_marks(self.timer.read)
+        try:
+            if self.faults.note is None:
+                self.timer.read()
+        except Exception as error:
+            self.faults.report(error)
         with self._writing:
-            self.hand_over()
-            return self._archive.latest(steps)
+            newest = Trace(self.timer.describe(self._setup), [], self._journal.collected())
+            return self._archive.latest(steps, newest)
 
-    def finish(self) -> None:
-        """Give the capture the steps that are still open, as the process ends."""
+    def finish(self, capture: capturing.Capture) -> None:
+        """Give the capture the steps that are still open, as it ends."""
         now = self._read_marks(self._poll)
         with self._writing:
             self.hand_over()
-            channels, self._channels, self._folders = self._channels, [], []
-            for channel in channels:
-                channel.put(self._tail(now))
+            for channel in self._channels:
+                if channel.owner is capture:
+                    channel.put(self._archive.part(**self._journal.tail(now)), in_full=True)
+            self._channels = [each for each in self._channels if each.owner is not capture]
+            self._folders = [folder for folder in self._folders if folder != capture.folder]
 
     def is_over(self) -> bool:
-        return not (self.users or self._epochs)
+        return not (self.users or self._journal.epochs)
 
     def _poll(self) -> None:
         """A GPU that hangs must not hang the exit."""
@@ -186,69 +199,22 @@ class Recorder:
             return None
         return now if self.faults.note is None else None
 
-    def _collect(self) -> None:
-        held = []
-        for _ in range(len(self.pending)):
-            step = self.pending.popleft()
-            if step.done is not None and step.is_resolved():
-                self._write(step, step.done, self._steps, self._sections)
-            else:  # not a `break`: an abandoned iterator's step can stay open for good
-                held.append(step)
-        self.pending.extendleft(reversed(held))
-
-    def _write(
-        self, step: PendingStep, done: Mark, steps: array[int], sections: array[int]
-    ) -> None:
-        index, ids = len(steps) // len(Step._fields), self._section_ids
-        steps.extend(step.row(done, cut_short=step.cut_short or step.done is None))
-        for name, start, end in step.sections:
-            host_ns, device_ns = end.host_ns - start.host_ns, end.device_ns - start.device_ns
-            sections.extend((index, ids.setdefault(name, len(ids)), host_ns, max(device_ns, 0)))
-
-    def _tail(self, now: Mark | None) -> Trace:
-        """The open steps and epochs, as if they ended now."""
-        steps, sections = array("q"), array("q")
-        ends = {marks: (marks.closing, marks.end) for marks in self._epochs}
-        for step in list(self.pending):
-            marks = next((marks for marks in self._epochs if marks.number == step.epoch), None)
-            if now is None or marks is None:
-                continue
-            done = step.done or marks.end_of_open_step(step, now)
-            if step.give.event is done.event is None:
-                self._write(step, done, steps, sections)
-                if step.done is None:
-                    ends[marks] = done, done
-        return self._archive.part(
-            epochs=[marks.as_if(*ends[marks]) for marks in self._epochs],
-            steps=table(Step, steps),
-            sections=table(Section, sections),
-            section_names=list(self._section_ids),
-        )
-
     def _notes(self) -> list[str]:
-        notes = [part.faults.note for part in (self, self.probes) if part and part.faults.note]
+        parts = self, self.probes
+        notes = list({part.faults.note: None for part in parts if part and part.faults.note})
         if self._no_lookahead:
             notes.append(
                 f"The prefetcher does not look ahead of this loader: {self._no_lookahead}."
             )
         return notes + [each.owner.failure for each in self._channels if each.owner.failure]
 
-    def _stuck(self) -> list[str]:
-        """What a reader of the capture could not tell from the steps that are finished."""
-        if not self._epochs or self._epochs[-1].is_over:
-            return []
-        marks = self._epochs[-1]
-        steps = [s for s in list(self.pending) if s.epoch == marks.number and s.done is None]
-        since_ns = host.now_ns() - (steps[-1].give if steps else marks.end).host_ns
-        doing = "inside one step" if steps else "waiting for a batch"
-        text = f"The capture ends with the loop {doing} for {since_ns / 1e9:,.0f} s, in no figure."
-        return [text] * (since_ns > _STUCK_NS)
-
 
 def _after_fork() -> None:
     """The capture's thread may have held the lock, and the file is the parent's."""
     for recorder in _recorders:
         recorder._writing, recorder._channels = threading.RLock(), []
+        for marks in recorder._journal.epochs:  # a file of the child's own will need them
+            marks.passed_on = None
 
 
 if hasattr(os, "register_at_fork"):

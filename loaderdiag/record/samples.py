@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from loaderdiag.device import stored
+from loaderdiag.errors import raise_if_from_signal
 from loaderdiag.loaders import facts
 from loaderdiag.trace.model import UNKNOWN
 
@@ -66,7 +67,8 @@ def _length(array: Any) -> int:
         return int(array.shape[0])
     except IndexError:
         return UNKNOWN
-    except RuntimeError:  # a nested tensor has no shape
+    except RuntimeError as error:  # a nested tensor has no shape
+        raise_if_from_signal(error)
         return int(array.size(0))
 
 

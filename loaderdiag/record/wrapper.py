@@ -119,6 +119,7 @@ class MeasuredLoader(LoaderProxy):
         for epoch in list(self._epochs):
             epoch.abandon()
         self._feeder.close()
+        self._recorder.flush()
 
 
 class MeasuredIterator(MeasuredLoader):

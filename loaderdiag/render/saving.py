@@ -31,7 +31,7 @@ def save(
 
 def checked_path(path: str | os.PathLike[str], suffixes: tuple[str, ...] = SUFFIXES) -> Path:
     path = Path(path)
-    if path.suffix.lower() not in suffixes:
+    if not path.name.lower().endswith(suffixes) or not path.suffix:
         raise ValueError(f"Cannot save '{path}': the name must end in {', '.join(suffixes)}.")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot save '{path}': there is no folder '{path.parent}'.")

@@ -103,7 +103,8 @@ def _draw_epochs(axes: Axes, epochs: list[dict[str, Any]]) -> None:
 
 
 def _draw_stalls(axes: Axes, books: Books, window: range) -> None:
-    steps, timed = int(books.numbers[-1]) + 1, books.trace.setup.timing != "none"
+    thinned, timed = books.trace.thinned, books.trace.setup.timing != "none"
+    steps = len(books.steps) + (thinned.steps if thinned else 0)
     size = -(-steps // _MAX_STEP_BARS)
     groups = totals.stretches(books, size)
     edges = np.append(groups["number"], steps) - 0.5
@@ -130,6 +131,9 @@ def _draw_stalls(axes: Axes, books: Books, window: range) -> None:
         axes.set_yscale("symlog", linthresh=usual_ms)
         axes.set_ylim(0, 4 * worst_ms.max())
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+    if thinned and thinned.steps:
+        span = thinned.after - 0.5, thinned.after + thinned.steps - 0.5
+        axes.axvspan(*span, color="#F0F0F0", zorder=0, label="thinned")
     width = max(len(window), steps / 300)
     left = books.numbers[window.start] - 0.5
     frame = Rectangle((left, 0), width, 1, fill=False, edgecolor="black", zorder=3)
@@ -143,7 +147,7 @@ def _draw_stalls(axes: Axes, books: Books, window: range) -> None:
     title = f"{'Stall' if timed else 'Host wait'} for each step{cut_off}"
     axes.set_title(title, loc="left", fontsize=11)
     axes.legend(
-        loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, fontsize=8, borderpad=0
+        loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False, fontsize=8, borderpad=0
     )
 
 

@@ -3,19 +3,25 @@
 import dataclasses
 import json
 import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from loaderdiag.trace import plain
+from loaderdiag.trace import framing, plain
 from loaderdiag.trace.model import Epoch, Section, Step, Trace, Utilization
 from loaderdiag.trace.probed import Batch
-from loaderdiag.trace.tables import Table, table
+from loaderdiag.trace.tables import Table, from_columns, table
 
 SUFFIX = ".ldcap"
 END = b'{"end":true}\n'
 MAX_LOADERS = 1024
-_MAX_COUNT = 1 << 20
+MAX_NAMES = 256
+_MAX_EPOCHS_A_RECORD = 10_000
+_MAX_RANKS = _MAX_PREFETCH = 1 << 20
+_MAX_WORKERS = _MAX_CORES = 4096
+_MAX_JSON_BYTES = 4 << 20
 _MAX_NESTING = 8
 _NAME = re.compile(rf"rank(\d+)-run(\d+){re.escape(SUFFIX)}")
 _TABLES: dict[str, Any] = {
@@ -29,6 +35,9 @@ _FACTS = ("setup", "section_names", "paths", "notes")
 # These are large, and little is lost if they are a moment out of date.
 _SAMPLED = ("probed", "surroundings")
 
+# The files that this process is writing, each with a function that brings it up to date.
+being_written: dict[Path, Callable[[], None]] = {}
+
 
 def file_name(rank: int, run: int) -> str:
     return f"rank{rank}-run{run}{SUFFIX}"
@@ -37,6 +46,21 @@ def file_name(rank: int, run: int) -> str:
 def rank_and_run(name: str) -> tuple[int, int] | None:
     match = _NAME.fullmatch(name)
     return match and (int(match[1]), int(match[2]))
+
+
+def header(world_size: int) -> bytes:
+    """The first record. It names the columns, so that a release may add some."""
+    columns = {name: row_type._fields for name, row_type in _TABLES.items()}
+    return _line({"world_size": world_size, "columns": columns})
+
+
+def world_size_of(path: Path) -> int | None:
+    """None if the file has no header, or none yet."""
+    try:
+        with path.open("rb") as file:
+            return Decoder(next(framing.payloads(file))).world_size
+    except (OSError, ValueError, StopIteration, framing.TornRecord):
+        return None
 
 
 class Encoder:
@@ -58,63 +82,101 @@ class Encoder:
                 value = plain.to_plain(value)
                 if value != self._written.get(name):
                     facts[name] = self._written[name] = value
-        counts = {name: len(rows[name]) for name in _TABLES}
-        if not facts and not any(counts.values()):
+        counts = {name: len(rows[name]) for name in _TABLES if len(rows[name])}
+        if not facts and not counts:
             return None
-        head = {"loader": self._loader, "rows": counts, "facts": facts}
-        line = json.dumps(head, separators=(",", ":"), allow_nan=False).encode()
-        return b"".join([line, b"\n", *(_packed(rows[name]) for name in _TABLES)])
+        line = _line({"loader": self._loader, "rows": counts, "facts": facts})
+        return b"".join([line, *(_packed(rows[name]) for name in counts)])
 
 
 class Decoder:
-    """For one file."""
+    """For one file. It raises ValueError for anything that is not of the format."""
 
-    def __init__(self) -> None:
+    def __init__(self, first: bytes) -> None:
         self._facts: dict[int, dict[str, Any]] = {}
+        match _parsed(first):
+            case {"world_size": int(world_size), "columns": dict(columns)}:
+                self.world_size: int = world_size
+                self._columns: dict[str, list[str]] = {
+                    name: plain.from_plain(list[str], names) for name, names in columns.items()
+                }
+            case _:
+                raise ValueError("its header is not of this format")
 
     def decode(self, payload: bytes) -> tuple[int, Trace]:
-        """The loader and its part. Raises ValueError for anything else."""
+        """The loader and its part."""
         line, _, body = payload.partition(b"\n")
         loader, counts, changed = _head(line)
         facts = self._facts.setdefault(loader, {})
-        for name, value in changed.items():
-            facts[name] = plain.from_plain(plain.fields_of(Trace)[name], value)
-        rows: dict[str, Any] = {}
-        at = 0
-        for name, row_type in _TABLES.items():
-            size = 8 * len(row_type._fields) * counts[name]
-            rows[name], at = _unpacked(row_type, counts[name], body[at : at + size]), at + size
-        if at != len(body) or "setup" not in facts:
-            raise ValueError("a record does not hold what it says")
+        for name in changed.keys() & {*_FACTS, *_SAMPLED}:
+            facts[name] = plain.from_plain(plain.fields_of(Trace)[name], changed[name])
+        if "setup" not in facts:
+            raise ValueError("a loader has no setup")
+        rows: dict[str, Any] = self._tables(counts, body)
         batches, epochs = rows.pop("batches"), rows.pop("epochs").tolist()
         part = Trace(epochs=list(map(Epoch._make, epochs)), **rows, **facts)
         _check(part)
         probed = part.probed and dataclasses.replace(part.probed, batches=batches)
         return loader, dataclasses.replace(part, probed=probed)
 
+    def _tables(self, counts: dict[str, int], body: bytes) -> dict[str, Table]:
+        sizes = {name: 8 * len(self._columns.get(name, ())) * n for name, n in counts.items()}
+        if sum(sizes.values()) != len(body) or not all(sizes.values()):
+            raise ValueError("a record does not hold the rows that it says")
+        if counts.get("epochs", 0) > _MAX_EPOCHS_A_RECORD:
+            raise ValueError(f"a record holds over {_MAX_EPOCHS_A_RECORD:,} epochs")
+        tables, at = {name: table(row_type) for name, row_type in _TABLES.items()}, 0
+        for name, size in sizes.items():
+            if name in _TABLES:
+                tables[name] = _unpacked(_TABLES[name], self._columns[name], body[at : at + size])
+            at += size
+        return tables
+
+
+def _line(value: Any) -> bytes:
+    line = json.dumps(value, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+    _check_size(line)
+    return line
+
+
+def _check_size(line: bytes) -> None:
+    if len(line) > _MAX_JSON_BYTES:
+        raise ValueError(f"a record has over {_MAX_JSON_BYTES >> 20} MiB of JSON")
+
+
+def _parsed(line: bytes) -> Any:
+    _check_size(line)
+    outside_text = b"".join(line.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    brackets = np.frombuffer(re.sub(rb"[^][{}]+", b"", outside_text), np.uint8)
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    if np.cumsum(2 * opens.astype(np.int8) - 1).max(initial=0) > _MAX_NESTING:
+        raise ValueError(f"a record is nested over {_MAX_NESTING} deep")
+    return json.loads(line.decode("ascii"))
+
 
 def _head(line: bytes) -> tuple[int, dict[str, int], dict[str, Any]]:
-    brackets = np.frombuffer(re.sub(rb'"(?:[^"\\]|\\.)*"?', b"", line), np.uint8)
-    depths = np.cumsum(np.isin(brackets, list(b"[{")) * 1 - np.isin(brackets, list(b"]}")))
-    if depths.max(initial=0) > _MAX_NESTING:
-        raise ValueError(f"a record is nested over {_MAX_NESTING} deep")
-    match json.loads(line):
+    match _parsed(line):
         case {"loader": int(loader), "rows": dict(counts), "facts": dict(facts)} if (
-            0 <= loader < MAX_LOADERS
-            and counts.keys() == _TABLES.keys()
-            and all(type(count) is int and count >= 0 for count in counts.values())
-            and facts.keys() <= {*_FACTS, *_SAMPLED}
+            0 <= loader < MAX_LOADERS and all(type(n) is int and n > 0 for n in counts.values())
         ):
             return loader, counts, facts
     raise ValueError("a record is not of this format")
 
 
 def _check(part: Trace) -> None:
-    setup, sections = part.setup, part.sections
-    counts = [setup.num_workers or 0, setup.cores or 0, setup.rank, setup.world_size]
-    counts.append((part.probed and part.probed.loader.prefetch_factor) or 0)
-    if not all(0 <= count <= _MAX_COUNT for count in counts):
-        raise ValueError(f"a count of workers, cores or ranks is not from 0 to {_MAX_COUNT:,}")
+    setup, probed, sections = part.setup, part.probed, part.sections
+    for what, count, limit in (
+        ("num_workers", setup.num_workers, _MAX_WORKERS),
+        ("cores", setup.cores, _MAX_CORES),
+        ("rank", setup.rank, _MAX_RANKS),
+        ("world_size", setup.world_size, _MAX_RANKS),
+        ("prefetch_factor", probed and probed.loader.prefetch_factor, _MAX_PREFETCH),
+        ("the number of workers", probed and len(probed.fingerprints), _MAX_WORKERS),
+        ("the number of section names", len(part.section_names), MAX_NAMES),
+        ("the number of notes and paths", len(part.notes) + len(part.paths), MAX_NAMES),
+    ):
+        if not 0 <= (count or 0) <= limit:
+            raise ValueError(f"{what} is not from 0 to {limit:,}")
     for column, limit in (("step", len(part.steps)), ("name", len(part.section_names))):
         if ((sections[column] < 0) | (sections[column] >= limit)).any():
             raise ValueError(f"a section has no {column}")
@@ -128,11 +190,17 @@ def _packed(rows: Table) -> bytes:
     return folded.view(np.uint8).reshape(*folded.shape, 8).transpose(0, 2, 1).tobytes()
 
 
-def _unpacked(row_type: Any, count: int, data: bytes) -> Table:
-    width = len(row_type._fields)
-    if len(data) != 8 * width * count:
-        raise ValueError("a record has fewer rows than it says")
-    planes = np.frombuffer(data, np.uint8).reshape(width, 8, count).transpose(0, 2, 1)
-    folded = np.ascontiguousarray(planes).view("<u8").reshape(width, count)
+def _unpacked(row_type: Any, names: list[str], data: bytes) -> Table:
+    planes = np.frombuffer(data, np.uint8).reshape(len(names), 8, -1).transpose(0, 2, 1)
+    count = planes.shape[1]
+    if 8 * len(row_type._fields) * count > framing.MAX_RECORD_BYTES:
+        raise ValueError(f"it has a record of over {framing.MAX_RECORD_BYTES >> 20} MiB")
+    folded = np.ascontiguousarray(planes).view("<u8")[:, :, 0]
     steps = (folded >> 1).astype(np.int64) ^ -(folded & 1).astype(np.int64)
-    return table(row_type, np.cumsum(steps, axis=1).T)
+    columns = dict(zip(names, np.cumsum(steps, axis=1), strict=True))
+    for name in row_type._fields:
+        if name not in columns:
+            if name not in row_type._field_defaults:
+                raise ValueError(f"a table lacks the column {name!r}")
+            columns[name] = np.full(count, row_type._field_defaults[name])
+    return from_columns(row_type, **columns)

@@ -9,6 +9,8 @@ VERSION = 1
 _NAME = b"loaderdiag capture "
 FIRST_LINE = b"%s%d\n" % (_NAME, VERSION)
 MAX_RECORD_BYTES = 32 << 20
+# Real timings pack to about a tenth. Without a limit, a small file could fill the memory.
+_MAX_EXPANSION = 200
 # The length, the length with every bit flipped, and the CRC-32 of what follows.
 _HEAD = struct.Struct("<III")
 _ALL_BITS = 0xFFFFFFFF
@@ -28,6 +30,7 @@ def frame(payload: bytes) -> bytes:
 def payloads(file: BinaryIO) -> Iterator[bytes]:
     """Raises ValueError for anything but a capture that this version can read."""
     _check_first_line(file.readline(64))
+    allowed = MAX_RECORD_BYTES
     while head := file.read(_HEAD.size):
         if len(head) < _HEAD.size:
             raise TornRecord
@@ -41,7 +44,11 @@ def payloads(file: BinaryIO) -> Iterator[bytes]:
             raise TornRecord
         if zlib.crc32(packed) != checksum:
             raise _damage(file, ends_in_zero=packed[-1:] == b"\0")
-        yield _unpacked(packed)
+        payload = _unpacked(packed)
+        allowed += _MAX_EXPANSION * length - len(payload)
+        if allowed < 0:
+            raise ValueError(f"it unpacks to over {_MAX_EXPANSION} times its size")
+        yield payload
 
 
 def _check_first_line(line: bytes) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from loaderdiag.trace.tables import Table
 
 _MAX_NUMBER = 2**63
+_MAX_TEXT = 10_000
 
 
 @cache
@@ -22,11 +23,14 @@ def to_plain(value: Any) -> Any:
         return {name: to_plain(getattr(value, name)) for name in fields_of(type(value))}  # type: ignore[arg-type]
     if isinstance(value, dict | list | tuple):
         return [to_plain(item) for item in (value.items() if isinstance(value, dict) else value)]
-    return value
+    return value[:_MAX_TEXT] if isinstance(value, str) else value
 
 
 def from_plain(kind: Any, value: Any) -> Any:
-    """Raises ValueError unless `value` has the form of `kind`."""
+    """Raises ValueError unless `value` has the form of `kind`.
+
+    Fields come and go between releases: unknown ones are skipped, and absent ones get defaults.
+    """
     origin, args = get_origin(kind), get_args(kind)
     if origin in (Union, types.UnionType):
         return None if value is None else from_plain(args[0], value)
@@ -40,13 +44,22 @@ def from_plain(kind: Any, value: Any) -> Any:
         if origin is tuple and len(args) == len(value):
             return tuple(map(from_plain, args, value))
     elif isinstance(value, dict):
-        is_record = dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
-        if is_record and value.keys() == fields_of(kind).keys():
-            return kind(**{name: from_plain(fields_of(kind)[name], v) for name, v in value.items()})
-    elif type(value) is kind and (kind is str or abs(value) < _MAX_NUMBER):  # NaN is not
-        return value
+        if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
+            return _record(kind, value)
+    elif type(value) is kind:
+        if len(value) <= _MAX_TEXT if kind is str else abs(value) < _MAX_NUMBER:  # NaN is not
+            return value
+        raise ValueError("a text is too long, or a number out of range")
     elif (kind, type(value)) == (float, int):
         return from_plain(int, value)
-    raise ValueError(
-        f"a {type(value).__name__} stands where {getattr(kind, '__name__', kind)} should"
-    )
+    expected = getattr(kind, "__name__", kind)
+    raise ValueError(f"a value of type {type(value).__name__} stands where {expected} should")
+
+
+def _record(kind: Any, value: dict[str, Any]) -> Any:
+    hints = fields_of(kind)
+    fields = {name: from_plain(hints[name], value[name]) for name in hints if name in value}
+    try:
+        return kind(**fields)
+    except TypeError:
+        raise ValueError(f"a {kind.__name__} lacks a field") from None

@@ -69,6 +69,8 @@ class Stall(NamedTuple):
 class Thinned:
     # How many steps come before those that were dropped.
     after: int
+    # The last few that were dropped, as `Step` rows: see `accounting.neighbours`.
+    neighbours: Table | None = None
     steps: int = 0
     by_epoch: dict[int, Totals] = field(default_factory=dict)
     stretches: Table = field(default_factory=lambda: table(Stretch))

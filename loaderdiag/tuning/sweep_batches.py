@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader
 
 from loaderdiag.device import batch as batches
 from loaderdiag.device import stored
 from loaderdiag.feed.feeder import Feeder
-from loaderdiag.loaders import facts, shadow
+from loaderdiag.loaders import rebuild, shadow
 from loaderdiag.loaders.proxy import LoaderProxy
 
 
@@ -106,7 +106,7 @@ class _Rebuilt:
         loader = self._loader
         iterator = iter(
             DataLoader(
-                copy.copy(loader.dataset) if _is_stream(loader) else loader.dataset,
+                copy.copy(loader.dataset) if rebuild.is_stream(loader) else loader.dataset,
                 collate_fn=loader.collate_fn,
                 num_workers=min(loader.num_workers, 1),
                 prefetch_factor=1 if loader.num_workers else None,
@@ -123,7 +123,7 @@ class _Rebuilt:
             shadow.stop_workers(iterator)
 
     def _batching(self, size: int) -> dict[str, Any]:
-        if _is_stream(self._loader):
+        if rebuild.is_stream(self._loader):
             return {"batch_size": size, "drop_last": True}
         # A copy, because a sampler may count its epochs.
         sampler = copy.copy(_checked_batching(self._loader).sampler)
@@ -133,30 +133,16 @@ class _Rebuilt:
         return {"batch_sampler": [indices]}
 
 
-def _is_stream(loader: DataLoader[Any]) -> bool:
-    return isinstance(loader.dataset, IterableDataset)
-
-
 def _checked_batching(loader: DataLoader[Any]) -> BatchSampler:
     batching = loader.batch_sampler
-    if not facts.is_stock(loader):
-        reason = f"{type(loader).__name__} iterates in its own way"
-    elif batching is None:
-        reason = "it has batch_size=None, so its dataset decides the size"
-    elif type(batching) is not BatchSampler:
+    reason = rebuild.why_not_rebuildable(loader)
+    if reason is None:
+        if type(batching) is BatchSampler:
+            return batching
         reason = f"its batch_sampler, a {type(batching).__name__}, decides the size"
-    elif isinstance(batching.sampler, Iterator):
-        reason = "its sampler is a one-shot iterator, which would be used up"
-    elif _is_stream(loader) and not loader.num_workers and _holds_iterator(loader.dataset):
-        reason = "its dataset reads from a one-shot iterator, which would be used up"
-    else:
-        return batching
+        if batching is None:
+            reason = "it has batch_size=None, so its dataset decides the size"
     raise ValueError(
         f"data cannot be rebuilt at another batch size: {reason}. "
         "Pass a function from size to batch instead."
     )
-
-
-def _holds_iterator(dataset: Any) -> bool:
-    parts = dataset, *stored.attributes(dataset).values()
-    return any(isinstance(part, Iterator) for part in parts)

@@ -7,14 +7,13 @@ import os
 import pickle
 import sys
 import weakref
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from loaderdiag.device import batch as batches
 from loaderdiag.device.layout import Arena, Layout, fill
-from loaderdiag.errors import warn
+from loaderdiag.errors import ignoring, raise_if_from_signal, warn
 from loaderdiag.feed.ring import codec
 from loaderdiag.feed.ring.ledger import Geometry, Ledger
 from loaderdiag.feed.ring.memory import Mapping, SharedFile
@@ -57,7 +56,7 @@ class Window:
         """Must come before the mapping is dropped."""
         gpu, self.registered_with = self.registered_with, None
         if gpu is not None:
-            with suppress(OSError, RuntimeError):  # the context has already failed
+            with ignoring(OSError, RuntimeError):  # the context has already failed
                 gpu.synchronize()
                 gpu.unregister(self.mapping.address)
 
@@ -88,6 +87,7 @@ class Ring:
                 self._gpu.register(window.mapping.address, capacity)
                 window.registered_with = self._gpu
             except OSError as error:
+                raise_if_from_signal(error)
                 self.ledger.refuse()
                 warn(f"{REFUSED} ({error}). Batches take the ordinary, slower path.")
         return window

@@ -8,7 +8,7 @@ import os
 import sys
 import weakref
 from functools import cache
-from multiprocessing.reduction import DupFd
+from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ class SharedFile:
         return file
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _inherit, (DupFd(self._fd),)
+        return _inherit, (reduction.DupFd(self._fd),)  # which Windows lacks
 
     def fileno(self) -> int:
         return self._fd

@@ -6,9 +6,9 @@ import os
 import signal
 import tempfile
 import time
-from contextlib import suppress
 from typing import Any
 
+from loaderdiag.errors import ignoring
 from loaderdiag.feed.ring.memory import SharedFile
 
 PID, STAGE, INDEX, MEMORY = range(4)
@@ -28,7 +28,7 @@ class Board:
         if workers:
             self._cells = multiprocessing.RawArray("q", _ROW * workers)
             if _STACK_SIGNAL is not None:
-                with suppress(OSError), tempfile.TemporaryFile("a+b") as file:
+                with ignoring(OSError), tempfile.TemporaryFile("a+b") as file:
                     self._stacks = SharedFile(os.dup(file.fileno()))
 
     def row(self, worker: int) -> memoryview:

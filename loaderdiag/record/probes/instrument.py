@@ -39,7 +39,10 @@ class Probes:
     def __reduce__(self) -> tuple[Any, ...]:
         return Probes, (self.late_s,)
 
-    def attach(self, loader: DataLoader[Any], pack: Pack | None) -> DataLoader[Any]:
+    def attach(self, loader: DataLoader[Any], pack: Pack | None) -> DataLoader[Any] | None:
+        return self.faults.attempt(self._attach, loader, pack)
+
+    def _attach(self, loader: DataLoader[Any], pack: Pack | None) -> DataLoader[Any]:
         workers, dataset = loader.num_workers, loader.dataset
         in_shm = 0 if pack else workers * (loader.prefetch_factor or 0)
         if (planned := facts.planned_samples(loader)) and loader.batch_size:
@@ -60,10 +63,15 @@ class Probes:
         )
 
     def iterate(self, original: DataLoader[Any], attached: DataLoader[Any]) -> Iterator[Any]:
+        if not isinstance(attached.collate_fn, stand_ins.Seal):
+            return iter(attached)
+        self.faults.attempt(self._note_settings, original)
+        return _Unwrapping(self, attached)
+
+    def _note_settings(self, loader: DataLoader[Any]) -> None:
         if self.probed is None:
-            self.probed = Probed(_describe(original), shm_free_bytes=system.shm_free_bytes())
-        self.probed.loader = _describe(original)
-        return _Unwrapping(self, self.probed, attached)
+            self.probed = Probed(_describe(loader), shm_free_bytes=system.shm_free_bytes())
+        self.probed.loader = _describe(loader)
 
     def drain(self) -> Probed | None:
         """With the batches that have come since the last call."""
@@ -109,8 +117,9 @@ class _Unwrapping(Iterator[Any]):
     # The thread that counted last, and what it found.
     _counted: tuple[int, LoopUsage] | None = None
 
-    def __init__(self, probes: Probes, probed: Probed, loader: Any) -> None:
-        self._probes, self._probed, self._pid = probes, probed, os.getpid()
+    def __init__(self, probes: Probes, loader: Any) -> None:
+        self._probes, self._pid = probes, os.getpid()
+        self._probed: Probed = probes.probed  # type: ignore[assignment]  # None after a fault
         self._board: Board = loader.collate_fn.probe.board
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._sampler_ns: list[int] = sampler.spent_ns
@@ -118,10 +127,9 @@ class _Unwrapping(Iterator[Any]):
         self.__wrapped__ = iter(loader)
         self._finished = False
         if probes.late_s is not None and not probes.barked.is_set():
-            try:
-                self._watchdog = watchdog.Watchdog(self._board, probes.late_s, probes.barked)
-            except RuntimeError as error:  # no thread could be started
-                probes.faults.report(error)
+            self._watchdog = probes.faults.attempt(
+                watchdog.Watchdog, self._board, probes.late_s, probes.barked
+            )
 
     def __next__(self) -> Any:
         dog, sampler_ns, ask_ns = self._watchdog, self._sampler_ns[0], host.now_ns()
@@ -186,7 +194,7 @@ class _Unwrapping(Iterator[Any]):
         if not self._finished:
             for worker, exit_code in shadow.dead_workers(self.__wrapped__):
                 self._finished = True
-                watchdog.report_death(self._board, worker, exit_code)
+                self._probes.faults.attempt(watchdog.report_death, self._board, worker, exit_code)
 
     def finish(self, getpid: Any = os.getpid, exiting: Any = sys.is_finalizing) -> None:
         """torch may have raised its error for a dead worker anywhere in the loop's body."""

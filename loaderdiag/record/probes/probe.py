@@ -10,7 +10,7 @@ from operator import getitem
 from typing import Any
 
 from loaderdiag.device import host
-from loaderdiag.errors import warn
+from loaderdiag.errors import raise_if_from_signal, warn
 from loaderdiag.record.faults import Faults
 from loaderdiag.record.probes import board, contents, system
 from loaderdiag.record.probes.envelope import Envelope
@@ -65,6 +65,8 @@ class Probe:
         self._worker, self._pid, self._row = worker, os.getpid(), self.board.row(worker)
         self._row[board.PID] = self._pid
         self._private.spend(host.now_ns(), 0)  # too slow for the start of an epoch
+        if worker != IN_PROCESS:
+            self._faults.attempt(self.board.offer_stack)
 
     def load(self, source: Any, indices: Iterable[Any]) -> list[Any]:
         """`[source[index] for index in indices]`, as part of the current batch."""
@@ -77,7 +79,8 @@ class Probe:
             for index in indices:
                 try:
                     row[cell] = index
-                except (TypeError, ValueError):
+                except (TypeError, ValueError) as error:
+                    raise_if_from_signal(error)
                     row[cell] = UNKNOWN
                 if tracer and tracer.events < _EVENTS_A_BATCH:
                     items.append(tracer.run("items", partial(getitem, source), index))
@@ -103,7 +106,7 @@ class Probe:
         if not self._start_ns or self._traced or self._fingerprints is not None:
             (item,) = self.load(Calls(lambda _: next(items)), (position,))
             if self._fingerprints is not None and len(self._fingerprints) < _FINGERPRINTS:
-                self._guarded(self._fingerprint, item)
+                self._faults.attempt(self._fingerprint, item)
             return item
         self._row[board.INDEX] = position
         try:
@@ -128,16 +131,16 @@ class Probe:
     def collate(self, function: Callable[[Any], Any], samples: Any) -> Any:
         self._row[board.STAGE] = board.COLLATING
         if self._shm_batches and self._worker == 0:
-            self._guarded(self._check_shm, samples)
+            self._faults.attempt(self._check_shm, samples)
         tracer = self._tracer if self._traced else None
         self._collate_start_ns = host.now_ns()
         batch = function(samples) if tracer is None else tracer.run("collate", function, samples)
         self._collate_end_ns = host.now_ns()
         self._cpu_ns = time.thread_time_ns() - self._cpu_start_ns
         if self._usage_before is not None:
-            self._guarded(self._sample, batch)
+            self._faults.attempt(self._sample, batch)
         if self._worker != IN_PROCESS and self._collate_end_ns >= self._process.due_ns:
-            self._guarded(self._sample_process)
+            self._faults.attempt(self._sample_process)
         return batch
 
     def seal(self, make: Callable[[Any], Any], samples: Any, batched: bool) -> Envelope:
@@ -164,7 +167,7 @@ class Probe:
         self._traced = self._ordinal > 0 and self._making_ns >= self._tracing.due_ns
         self._usage_before = None
         if self._traced or self._fingerprints is not None or self._making_ns >= self._usage.due_ns:
-            self._guarded(self._prepare)
+            self._faults.attempt(self._prepare)
         self._cpu_start_ns = time.thread_time_ns()
         self._start_ns = self._items_end_ns = host.now_ns()
 
@@ -214,10 +217,3 @@ class Probe:
                 f"{free / 1e6:,.0f} MB free. Expect a bus error. Pass prefetch=True, which does "
                 "not use it, or enlarge it (docker run --shm-size)."
             )
-
-    def _guarded(self, measure: Callable[..., None], *args: Any) -> None:
-        if self._faults.note is None:
-            try:
-                measure(*args)
-            except Exception as error:
-                self._faults.report(error)

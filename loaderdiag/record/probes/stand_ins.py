@@ -104,6 +104,5 @@ class WorkerStart:
     def __call__(self, worker: int) -> None:
         shadow.show_dataset(self._probe.dataset)
         self._probe.start(worker)
-        self._probe.board.offer_stack()
         if self._inner is not None:
             self._inner(worker)

@@ -3,11 +3,11 @@
 import os
 import shutil
 import threading
-from contextlib import suppress
 
 import psutil
 
 from loaderdiag.device import host
+from loaderdiag.errors import ignoring
 from loaderdiag.trace.probed import IN_PROCESS, ProcessSample, Usage
 
 # A thread with this share of the busiest one's CPU time counts as busy.
@@ -17,9 +17,9 @@ _BUSY = 0.15
 def counters() -> Usage:
     """Running totals. The difference of two describes what lay between them."""
     run_queue_ns = read_bytes = None
-    with suppress(OSError, ValueError, IndexError):
+    with ignoring(OSError, ValueError, IndexError):
         run_queue_ns = int(_read("/proc/thread-self/schedstat")[1])
-    with suppress(OSError, ValueError, IndexError):
+    with ignoring(OSError, ValueError, IndexError):
         words = _read("/proc/thread-self/io")
         read_bytes = max(int(words[1]), int(words[9]))  # by read calls, or from the disk
     return Usage(host.now_ns(), run_queue_ns, read_bytes)
@@ -43,13 +43,13 @@ def sample_process(worker: int, thorough: bool = False) -> ProcessSample:
     process = psutil.Process()
     memory = process.memory_info()
     private = descriptors = busy_threads = None
-    with suppress(psutil.Error, AttributeError):
+    with ignoring(psutil.Error, AttributeError):
         descriptors = process.num_fds()
     if thorough:
-        with suppress(psutil.Error):
+        with ignoring(psutil.Error):
             private = process.memory_full_info().uss
     if worker != IN_PROCESS:
-        with suppress(psutil.Error, ValueError):
+        with ignoring(psutil.Error, ValueError):
             queues = {t.native_id for t in threading.enumerate() if t.name == "QueueFeederThread"}
             times = [t.user_time + t.system_time for t in process.threads() if t.id not in queues]
             busy_threads = max(1, sum(seconds > _BUSY * max(times) for seconds in times))
@@ -67,7 +67,6 @@ def sample_process(worker: int, thorough: bool = False) -> ProcessSample:
 
 
 def shm_free_bytes() -> int | None:
-    try:
+    with ignoring(OSError):
         return shutil.disk_usage("/dev/shm").free
-    except OSError:
-        return None
+    return None

@@ -9,12 +9,11 @@ import sys
 import sysconfig
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 from loaderdiag.device import host
-from loaderdiag.record.faults import came_from_signal
+from loaderdiag.errors import PACKAGE_FOLDER, ignoring, raise_if_from_signal
 from loaderdiag.record.probes import transforms
 from loaderdiag.trace.probed import Place
 
@@ -25,7 +24,6 @@ EVENT_COST_NS = 1500
 _MAX_LINES_A_FRAME = 400
 _MAX_EVENTS = 30_000
 
-_OURS = str(Path(__file__).parents[2])
 _LIBRARIES = (sysconfig.get_path("stdlib"), "<frozen")
 
 # The user's code and line, the library call under it, and the transform.
@@ -52,13 +50,18 @@ class Tracer:
             return function(argument)
         self._stage, self._where, self._stack = stage, _NOWHERE, []
         self._limit, self._untimed, self._since_ns = self.events + _MAX_EVENTS, 0, host.now_ns()
-        sys.settrace(self._on_call)
+        ours = current = self._on_event
         try:
-            return function(argument)
+            try:
+                sys.settrace(ours)
+                return function(argument)
+            finally:
+                current = sys.gettrace()  # type: ignore[assignment]  # a breakpoint may have come
         finally:
-            if sys.gettrace() == self._on_call:
+            if current is ours:
                 sys.settrace(None)
-            self._charge()
+            with ignoring(Exception):
+                self._charge()
 
     def take_profile(self) -> dict[Place, int]:
         profile: dict[Place, int] = defaultdict(int)
@@ -78,14 +81,14 @@ class Tracer:
         self._spent[self._stage, self._where] += max(elapsed, 0)
         self._untimed = 0
 
-    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+    def _on_event(self, frame: FrameType, event: str, arg: Any) -> Any:
         try:
-            return self._enter(frame)
+            return self._enter(frame) if event == "call" else self._go_on(frame, event)
         except Exception as error:  # it would be raised in the user's code
-            if came_from_signal(error):
-                raise
-            self.usable = False
-            return self._stop()
+            sys.settrace(None)
+            self._stack, self.usable = [], False
+            raise_if_from_signal(error)
+            return None
 
     def _enter(self, frame: FrameType) -> Any:
         self.events += 1
@@ -97,10 +100,10 @@ class Tracer:
             if "_dynamo" in code.co_filename:  # it would try to compile these handlers
                 self.usable = False
                 return self._stop()
-            is_users = self._is_users[code] = _is_users_file(code.co_filename)
+            is_users = self._is_users[code] = is_users_file(code.co_filename)
         user_code, line, call, transform = outer = self._where
         names = self._transforms.get(code)
-        if not (is_users or names) and (call or code.co_filename.startswith(_OURS)):
+        if not (is_users or names) and (call or code.co_filename.startswith(PACKAGE_FOLDER)):
             self._untimed += 1
             return None
         self._charge()
@@ -118,9 +121,9 @@ class Tracer:
             frame.f_trace_lines = False
         self._stack.append([outer, 0])
         self._since_ns = host.now_ns()
-        return self._in_frame
+        return self._on_event
 
-    def _in_frame(self, frame: FrameType, event: str, arg: Any) -> Any:
+    def _go_on(self, frame: FrameType, event: str) -> Any:
         if not self._stack:
             return None
         self.events += 1
@@ -136,7 +139,7 @@ class Tracer:
             # In a long loop. What follows is charged to this line, or to the calls that it makes.
             frame.f_trace_lines = self._stack[-1][1] < _MAX_LINES_A_FRAME
         self._since_ns = host.now_ns()
-        return self._in_frame
+        return self._on_event
 
     def _stop(self) -> None:
         """The rest of this call is charged to no place."""
@@ -145,6 +148,6 @@ class Tracer:
         self._where, self._stack, self._since_ns = _NOWHERE, [], host.now_ns()
 
 
-def _is_users_file(path: str) -> bool:
+def is_users_file(path: str) -> bool:
     installed = "site-packages" in path or "dist-packages" in path
-    return not (installed or path.startswith((_OURS, *_LIBRARIES)))
+    return not (installed or path.startswith((PACKAGE_FOLDER, *_LIBRARIES)))

@@ -33,11 +33,22 @@ def find(dataset: Any) -> dict[CodeType, dict[int | None, str]]:
     """For the code at which a transform is entered: its name, by the id of `self` if it has one."""
     found: dict[CodeType, dict[int | None, str]] = {}
     for holder in inner_datasets(dataset):
-        for name, value in attributes(holder).items():
+        for name, value in _reachable(holder):
             if any(hint in name.lower() for hint in _HINTS) or _steps_of(value):
                 for transform in _leaves(value, 0):
                     _note(transform, found)
     return found
+
+
+def _reachable(dataset: Any) -> Iterator[tuple[str, Any]]:
+    """Its attributes, and those of its class and the globals that its item access names."""
+    yield from attributes(dataset).items()
+    for method in ("__getitem__", "__iter__"):
+        entry = inspect.getattr_static(type(dataset), method, None)
+        for name in entry.__code__.co_names if inspect.isfunction(entry) else ():
+            value = inspect.getattr_static(type(dataset), name, entry.__globals__.get(name))
+            if _steps_of(value):
+                yield name, value
 
 
 def _without_partials(function: Any) -> Any:

@@ -5,13 +5,13 @@ import sys
 import threading
 import time
 import traceback
-from pathlib import Path
+from contextlib import suppress
 
-from loaderdiag.errors import warn
+from loaderdiag.errors import PACKAGE_FOLDER, warn
 from loaderdiag.record.probes import board, system
 
 _FRAMES = 8
-_MACHINERY = (str(Path(__file__).parents[2]), os.path.join("torch", "utils", "data", "_utils"))
+_MACHINERY = (PACKAGE_FOLDER, os.path.join("torch", "utils", "data", "_utils"))
 
 
 class Watchdog:
@@ -36,7 +36,9 @@ class Watchdog:
             if waiting and (waited_s := time.monotonic() - waiting[0]) > self._late_s:
                 self._barked.set()
                 lines = [f"A batch is {waited_s:.1f} s late. Nothing is being stopped."]
-                warn("\n".join(lines + self._describe(waiting[1])))
+                with suppress(Exception):
+                    lines += self._describe(waiting[1])
+                warn("\n".join(lines))
 
     def _describe(self, thread: int) -> list[str]:
         shared, lines = self._board, []

@@ -1,0 +1,197 @@
+"""What the page's timeline is drawn from."""
+
+from typing import Any
+
+import numpy as np
+
+from loaderdiag.analysis import stalls, totals
+from loaderdiag.analysis.accounting import Books, Mask, Ns
+from loaderdiag.analysis.inside import STAGES
+from loaderdiag.analysis.job import Job
+from loaderdiag.analysis.summary import Analysis
+from loaderdiag.render import perfetto_tracks, timeline
+from loaderdiag.render.html_packing import Column
+from loaderdiag.render.perfetto_tracks import KINDS, Track
+from loaderdiag.trace.model import UNKNOWN
+from loaderdiag.trace.tables import Table
+
+MAX_RANKS = 64
+# These two are shared among the ranks that the report is not about.
+_PEER_STEPS = 100_000
+_PEER_STRETCHES = 16_000
+_OWN_STRETCHES = 2_048
+_OVERVIEW_STRETCHES = 360
+_FIRST_VIEW_MARGIN = 6
+
+
+def shown_ranks(job: Job) -> list[int]:
+    """Indices into `job.ranks`. Of many, those that lose most."""
+
+    def interest(index: int) -> tuple[bool, float]:
+        return job.ranks[index] is job.focus, job.ranks[index].summary["lost_share"] or 0
+
+    return sorted(sorted(range(len(job.ranks)), key=interest, reverse=True)[:MAX_RANKS])
+
+
+def peer_steps(job: Job) -> int:
+    """How many steps of each other rank are drawn one by one."""
+    return _PEER_STEPS // max(min(len(job.ranks), MAX_RANKS) - 1, 1)
+
+
+def of_job(job: Job, window: range | None) -> dict[str, Any]:
+    """For a job that has steps. `window` is in rows of the books."""
+    books = job.focus.books
+    window = window or _first_view(books)
+    origin_ns, rows = books.epochs[0].start_ns, slice(window.start, window.stop)
+    steps = perfetto_tracks.steps_in(books, window)
+    start_ns = min(books.ask[rows].min(), books.steps["ask_ns"][rows].min())
+    size = -(-job.focus.summary["steps"] // _OVERVIEW_STRETCHES)
+    waits = next(w for a, w in zip(job.ranks, job.peer_waits, strict=True) if a is job.focus)
+    return {
+        "kinds": {kind: {"label": label, "colour": c} for kind, (label, c) in KINDS.items()},
+        "stages": list(STAGES),
+        "timed": books.trace.setup.timing != "none",
+        "prefetch": books.trace.setup.prefetch,
+        "copyIsEstimate": books.copy_estimated,
+        "firstView": _instants(np.array([start_ns, books.done[rows].max()]), origin_ns),
+        "overview": _stretches(totals.stretches(books, size), books, waits, origin_ns),
+        "thinned": _thinned(books, origin_ns),
+        "worst": _worst(stalls.worst(books, job.focus.inside), origin_ns),
+        "epochs": _epochs(job.focus, origin_ns),
+        "ranks": [_rank(job, index, steps, origin_ns) for index in shown_ranks(job)],
+    }
+
+
+def _first_view(books: Books) -> range:
+    """The picture's window, widened within its epoch."""
+    window = timeline._typical_window(books)
+    rows = np.arange(window.start - _FIRST_VIEW_MARGIN, window.stop + _FIRST_VIEW_MARGIN)
+    rows = rows[(rows >= 0) & (rows < len(books.steps))]
+    alike = books.steps["epoch"][rows] == books.steps["epoch"][window.start]
+    alike &= books.numbers[rows] - rows == books.numbers[window.start] - window.start
+    alike &= books.is_steady[rows] & ~books.is_first[rows]
+    return range(
+        rows[alike].min(initial=window.start), rows[alike].max(initial=window.stop - 1) + 1
+    )
+
+
+def _rank(job: Job, index: int, first_view: range, origin_ns: int) -> dict[str, Any]:
+    analysis, waits = job.ranks[index], job.peer_waits[index]
+    books, is_focus = analysis.books, analysis is job.focus
+    origin_ns -= job.offsets_ns[index]
+    if is_focus:
+        tracks, groups = perfetto_tracks.of_rank(analysis, waits), _OWN_STRETCHES
+        kept = np.ones(len(books.steps), bool)
+    else:
+        kept = _around(books, first_view, peer_steps(job))
+        tracks = [
+            track.only(np.isin(track.numbers, books.numbers[kept]))
+            for track in perfetto_tracks.of_device(analysis, waits)
+        ]
+        groups = min(_PEER_STRETCHES * peer_steps(job) // _PEER_STEPS, _OWN_STRETCHES)
+    return {
+        "rank": books.trace.setup.rank,
+        "isFocus": is_focus,
+        "tracks": [_track(track, origin_ns) for track in tracks if len(track.edges)],
+        "steps": _steps(analysis, kept),
+        "stretches": _stretches(_left_out(books, kept, groups), books, waits, origin_ns),
+    }
+
+
+def _around(books: Books, steps: range, count: int) -> Mask:
+    middle = int(np.searchsorted(books.numbers, (steps.start + steps.stop) // 2))
+    start = max(min(middle - count // 2, len(books.steps) - count), 0)
+    rows = np.arange(len(books.steps))
+    kept: Mask = (rows >= start) & (rows < start + count)
+    return kept
+
+
+def _left_out(books: Books, kept: Mask, groups: int) -> Table:
+    """The steps that are not drawn one by one, in about so many stretches."""
+    rows = totals.stretches(books, 1)
+    rows = rows[~np.isin(rows["number"], books.numbers[kept])]
+    size = -(-int(rows["steps"].sum()) // groups) or 1
+    breaks = np.flatnonzero(np.diff(rows["number"]) != rows["steps"][:-1]) + 1
+    return np.concatenate([totals.grouped(piece, size) for piece in np.split(rows, breaks)])
+
+
+def _instants(values: Ns, origin_ns: int) -> Column:
+    return Column(values - origin_ns, rises=True, is_time=True)
+
+
+def _track(track: Track, origin_ns: int) -> dict[str, Any]:
+    return {
+        "lane": track.lane,
+        "role": track.role,
+        "kinds": track.kinds,
+        "edges": _instants(track.edges, origin_ns),
+        "numbers": Column(track.numbers, rises=True),
+    }
+
+
+def _steps(analysis: Analysis, kept: Mask) -> dict[str, Column]:
+    """Of each step, the batch that it waited for. `lead` is how many steps later that was used."""
+    books, inside = analysis.books, analysis.inside
+    each, awaited = stalls.of_each_step(books, inside), stalls.awaited(books, inside)
+    lead = np.zeros_like(awaited)
+    if inside is not None:
+        lead = perfetto_tracks.users(analysis, inside)[awaited] - books.numbers
+        lead = np.where(awaited < 0, UNKNOWN, lead.clip(UNKNOWN))
+    return {
+        "numbers": Column(books.numbers[kept], rises=True),
+        "lead": Column(lead[kept]),
+        "worker": Column(each["worker"][kept]),
+        "stage": Column(each["stage"][kept]),
+        "index": Column(each["slowest_index"][kept]),
+    }
+
+
+def _stretches(rows: Table, books: Books, waits: Ns, origin_ns: int) -> dict[str, Any]:
+    waited = np.concatenate([[0], np.cumsum(waits)])
+    first, stop = np.searchsorted(books.numbers, [rows["number"], rows["number"] + rows["steps"]])
+    peer_wait = waited[stop] - waited[first]
+    parts = {
+        "data_stall": rows["stall"],
+        "copy": rows["copy"],
+        "startup": rows["startup"],
+        "peer_wait": peer_wait,
+        "compute": rows["compute"] - peer_wait,
+    }
+    if books.trace.setup.timing == "none":
+        parts = {"host_wait": rows["host_wait"]}
+    return {
+        "edges": _instants(np.stack([rows["ask_ns"], rows["done_ns"]], axis=1), origin_ns),
+        "numbers": Column(rows["number"], rises=True),
+        "steps": Column(rows["steps"]),
+        "parts": [{"kind": kind, "time": Column(ns, is_time=True)} for kind, ns in parts.items()],
+    }
+
+
+def _thinned(books: Books, origin_ns: int) -> dict[str, Any] | None:
+    thinned = books.trace.thinned
+    if not thinned or not thinned.steps:
+        return None
+    edges = np.array([thinned.stretches["ask_ns"].min(), thinned.stretches["done_ns"].max()])
+    return {"steps": thinned.steps, "edges": _instants(edges, origin_ns)}
+
+
+def _worst(rows: Table, origin_ns: int) -> dict[str, Column]:
+    return {
+        "at": _instants(rows["at_ns"], origin_ns),
+        "length": Column(rows["stall_ns"], is_time=True),
+        "numbers": Column(rows["number"]),
+        "worker": Column(rows["worker"]),
+        "stage": Column(rows["stage"]),
+        "index": Column(rows["slowest_index"]),
+    }
+
+
+def _epochs(analysis: Analysis, origin_ns: int) -> dict[str, Column]:
+    edges = np.array([(epoch.start_ns, epoch.end_ns) for epoch in analysis.books.epochs])
+    counts = np.array([epoch["count"] for epoch in analysis.summary["epochs"]])
+    return {
+        "edges": _instants(edges, origin_ns),
+        "firstSteps": Column(perfetto_tracks.epoch_bounds(analysis)[:-1], rises=True),
+        "numbers": Column(np.cumsum(counts) - counts, rises=True),
+        "counts": Column(counts),
+    }

@@ -1,0 +1,167 @@
+"""Running a short epoch under one setting."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
+
+from loaderdiag.analysis.summary import Analysis, analyse
+from loaderdiag.device import host
+from loaderdiag.errors import raise_if_from_signal
+from loaderdiag.feed.feeder import Feeder
+from loaderdiag.feed.options import Options
+from loaderdiag.loaders import rebuild
+from loaderdiag.record.probes.instrument import Probes
+from loaderdiag.record.recorder import Recorder
+from loaderdiag.record.wrapper import MeasuredLoader
+from loaderdiag.tuning.patience import Hung, Patience
+from loaderdiag.tuning.space import Candidate
+
+
+class Failed(Exception):
+    """The loader crashed or hung."""
+
+
+class Plan(NamedTuple):
+    steps: int
+    # How long a batch may take.
+    patience_s: float
+    # When to stop early: in any case, and once there are `least` steps.
+    deadline_ns: int
+    enough_ns: int | None = None
+    least: int = 0
+
+
+def arguments(candidate: Candidate, loader: DataLoader[Any]) -> dict[str, Any]:
+    settings = candidate.settings
+    chosen: dict[str, Any] = {
+        "num_workers": settings.num_workers,
+        "pin_memory": settings.pin_memory,
+        "prefetch_factor": settings.prefetch_factor if settings.num_workers else None,
+        "persistent_workers": settings.persistent_workers,
+    }
+    if candidate.one_thread:
+        chosen["worker_init_fn"] = rebuild.OneThread(loader.worker_init_fn)
+    return chosen
+
+
+class Indices:
+    """Stands in for the sampler. Each trial reads data that none has read, or all the same data.
+
+    Either way, none gains from a page cache that another has warmed.
+    """
+
+    def __init__(self, sampler: Any) -> None:
+        self.steps = 0
+        self._sampler = sampler
+        self._unread: Iterator[Any] | None = None
+        self._fixed: list[Any] | None = None
+
+    def fix(self, steps: int) -> None:
+        self._fixed = list(islice(self._own_copy(), steps))
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(self._fresh() if self._fixed is None else self._fixed, self.steps)
+
+    def _fresh(self) -> Iterator[Any]:
+        """`chain` does not pass `close` on to the sampler, as a bare `yield from` would."""
+        if self._unread is not None:
+            yield from chain(self._unread)
+        self._unread = iter(self._own_copy())
+        yield from chain(self._unread)
+
+    def _own_copy(self) -> Any:
+        """A sampler may count its epochs."""
+        sampler = copy.copy(self._sampler)
+        if hasattr(sampler, "sampler"):
+            sampler.sampler = copy.copy(sampler.sampler)
+        return sampler
+
+
+class Trials:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        step: Callable[[Any], object] | None,
+        device: torch.device | None,
+        options: Options,
+    ) -> None:
+        self.loader, self.device, self.options, self._step = loader, device, options, step
+        self._sampler = rebuild.index_sampler(loader)
+        self.indices = Indices(getattr(loader, self._sampler))
+        self._has_stepped = False
+
+    def run(
+        self, candidate: Candidate, plan: Plan, probes: bool = False, **changes: Any
+    ) -> Analysis:
+        """With persistent workers, a first epoch of one round of batches comes before it."""
+        changes["timeout"] = plan.patience_s
+        if not rebuild.is_stream(self.loader):
+            changes[self._sampler] = self.indices
+        if not candidate.workers:
+            changes["dataset"] = rebuild.detached(self.loader.dataset)
+        loader = rebuild.with_arguments(self.loader, **arguments(candidate, self.loader) | changes)
+        inside, prefetch = Probes(None) if probes else None, candidate.settings.prefetch
+        feeder = Feeder(loader, self.device, prefetch, self.options, True, inside)
+        recorder = Recorder(None, None, inside, [])
+        with MeasuredLoader(feeder, recorder) as measured, Patience() as patience:
+            if candidate.settings.persistent_workers:
+                self._epoch(measured, plan._replace(steps=candidate.workers), patience)
+            self._epoch(measured, plan, patience)
+            trace = recorder.trace()
+        if not trace.epochs or recorder.faults.note:
+            raise Failed("it could not be measured")
+        return analyse(trace)
+
+    def _epoch(self, loader: MeasuredLoader, plan: Plan, patience: Patience) -> None:
+        self.indices.steps, batches = plan.steps, None
+        try:
+            patience.deadline = time.monotonic() + plan.patience_s
+            batches = iter(loader)
+            for count, batch in enumerate(batches, 1):
+                patience.deadline = None
+                self._take(batch)
+                now_ns = host.now_ns()
+                has_enough = plan.enough_ns and now_ns > plan.enough_ns and count >= plan.least
+                is_last = count == plan.steps and rebuild.is_stream(self.loader)
+                if has_enough or is_last or now_ns > plan.deadline_ns:
+                    break
+                patience.deadline = time.monotonic() + plan.patience_s
+        except BaseException as error:
+            patience.deadline = None
+            rebuild.terminate_workers(batches)
+            if isinstance(error, Hung) or "DataLoader timed out" in str(error):
+                raise Failed(f"hung: no batch in {plan.patience_s:.0f} s") from None
+            if isinstance(error, _BrokenStep):
+                raise error.args[0] from None
+            if not isinstance(error, Exception):
+                raise
+            cause = [type(error).__name__, *str(error).strip().splitlines()][-1]
+            raise Failed(f"crashed: {cause}") from error
+        finally:
+            patience.deadline = None
+            if batches is not None:
+                batches.abandon()  # type: ignore[attr-defined]
+
+    def _take(self, batch: Any) -> None:
+        """A step that has never worked is a fault of the call, not of a setting."""
+        try:
+            if self._step is not None:
+                self._step(batch)
+        except Exception as error:
+            raise_if_from_signal(error)
+            if self._has_stepped:
+                raise
+            raise _BrokenStep(error) from None
+        self._has_stepped = True
+
+
+class _BrokenStep(Exception):
+    pass

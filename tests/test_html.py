@@ -1,0 +1,267 @@
+import dataclasses
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import loaderdiag
+from loaderdiag.render import html_data, html_packing, words
+from tests.helpers import Items, slow_batches
+from tests.test_perfetto import HOSTILE, SHOWN, WORKERS, item_of, made_up, report_of
+
+MAX_BYTES = 5_000_000
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        pytest.skip("needs chromium on PATH")
+    playwright = pytest.importorskip("playwright.sync_api")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=path, args=["--disable-gpu"])
+        yield browser
+        browser.close()
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    return browser.new_page(viewport={"width": 1280, "height": 2000})
+
+
+@pytest.fixture
+def page(tab, tmp_path):
+    """A page that must log nothing, and ask for nothing but its own file.
+
+    Chromium remarks on the test's own reading of pixels.
+    """
+    page = Page(tab, tmp_path / "r.html")
+    seen = []
+
+    def note(event):
+        seen.append(getattr(event, "url", None) or str(event))
+
+    for name in ("console", "pageerror", "request"):
+        tab.on(name, note)
+    yield page
+    for name in ("console", "pageerror", "request"):
+        tab.remove_listener(name, note)
+    assert {text for text in seen if "getImageData" not in text} == {page.path.as_uri()}
+
+
+class Page:
+    def __init__(self, tab, path):
+        self.tab, self.path = tab, path
+
+    def open(self, report, **options):
+        report.save(self.path, **options)
+        self.books = report._job.focus.books
+        self.tab.goto(self.path.as_uri())
+        if report.to_dict()["steps"]:
+            self.tab.wait_for_selector("#legend span", state="attached")
+
+    def text(self, selector="main"):
+        return self.tab.text_content(selector)
+
+    def view(self):
+        return self.tab.evaluate("[timelineView.view.start, timelineView.view.end]")
+
+    def lanes(self):
+        return self.tab.evaluate("timelineView.layout.lanes.map((lane) => lane.name)")
+
+    def place(self, lane, at_ns):
+        """Where a lane shows an instant: on the canvas, and in the window."""
+        return self.tab.evaluate(
+            """([name, time]) => {
+                const { layout, sheet, canvas } = timelineView;
+                const lane = layout.lanes.find((each) => each.name === name);
+                const [x, y] = [sheet.x(time), lane ? lane.top + 3 : MARKS_Y + 4];
+                const box = canvas.getBoundingClientRect();
+                return [[x, y], [box.left + x, box.top + y]];
+            }""",
+            [lane, (int(at_ns) - self.books.epochs[0].start_ns) / 1e9],
+        )
+
+    def colour(self, lane, at_ns):
+        script = "([x, y]) => [...timelineView.sheet.pen.getImageData(x, y, 1, 1).data]"
+        return "#{:02X}{:02X}{:02X}".format(*self.tab.evaluate(script, self.place(lane, at_ns)[0]))
+
+    def point(self, lane, at_ns):
+        self.tab.mouse.move(*self.place(lane, at_ns)[1])
+        assert self.tab.is_visible("#tooltip")
+        names, values = (self.tab.locator(f"#tooltip {t}").all_inner_texts() for t in ("dt", "dd"))
+        return {"title": self.text("#tooltip b"), **dict(zip(names, values, strict=True))}
+
+    def stall_at(self, step):
+        row = self.books.numbers.tolist().index(step)
+        return self.books.ask[row] + self.books.stall[row] // 2
+
+
+def stall_facts(step, epoch_steps):
+    return {
+        "title": "data stall, 50 ms",
+        "Step": f"{step:,}",
+        "Batch": f"{step % epoch_steps:,} of epoch {step // epoch_steps}",
+        "Worker": str(step % WORKERS),
+        "Cause": "items",
+        "Slowest item": f"index {item_of(step)}",
+    }.items()
+
+
+def test_the_page_says_what_the_text_says(page, clock):
+    loader = loaderdiag.wrap(DataLoader(Items(40, lambda _: clock.sleep(50) or 0)))
+    for _ in loader:
+        clock.sleep(20)
+    report = loader.report()
+    page.open(report)
+    figures, text = report.to_dict(), page.text()
+    assert page.text("h1") == str(report).splitlines()[0]
+    assert figures["findings"]
+    assert figures["what_if"]
+    for finding in figures["findings"]:
+        assert finding["evidence"] in text
+        assert finding["fix"] in text
+    for row in figures["what_if"]:
+        assert words.settings(row["settings"]) in text
+    for seconds in figures["breakdown_s"].values():
+        assert words.duration(seconds) in page.text("#breakdown")
+
+
+def test_a_stall_names_its_batch_worker_and_cause_through_zooms_and_pans(page):
+    page.open(report_of(made_up(200, slow=[122], epochs=2)), window=(118, 128))
+    mouse, at = page.tab.mouse, page.stall_at(122)
+    assert page.text("#showing").startswith(("Steps 117 to 127,", "Steps 118 to 127,"))
+    workers = [f"worker {worker}" for worker in range(WORKERS)]
+    assert page.lanes() == [*workers, "receiving", "host", "copy stream", "GPU"]
+    assert page.colour("GPU", at) == words.PARTS["data_stall"][1]
+    assert page.colour("worker 2", at) == words.STAGES["items"][1]
+    assert page.point("GPU", at).items() >= stall_facts(122, 100)
+
+    (start, end), (x, y) = page.view(), page.place("GPU", at)[1]
+    mouse.wheel(0, -300)
+    page.tab.wait_for_selector("#tooltip", state="hidden")
+    assert page.view()[1] - page.view()[0] < (end - start) / 2
+    assert page.place("GPU", at)[1] == pytest.approx([x, y], abs=3)
+
+    mouse.down()
+    mouse.move(x + 300, y, steps=2)
+    mouse.up()
+    assert page.place("GPU", at)[1] == pytest.approx([x + 300, y], abs=4)
+    assert page.colour("GPU", at) == words.PARTS["data_stall"][1]
+    assert page.point("GPU", at).items() >= stall_facts(122, 100)
+
+    page.tab.click("#whole-run")
+    assert page.text("#showing").startswith("Steps 0 to 199,")
+    page.tab.click("#first-view")
+    assert page.view() == [start, end]
+    page.tab.press("#lanes", "ArrowRight")
+    assert page.view()[0] == pytest.approx(start + (end - start) / 5)
+    page.tab.click("#overview", position={"x": 97, "y": 30})
+    assert page.text("#showing").startswith("Steps 0 to")
+
+
+def test_with_prefetching_a_stall_is_for_a_later_batch(page, sim, clock):
+    def item(index):
+        clock.sleep(90 if index == 7 else 10)
+        return torch.zeros(250_000)
+
+    loader = loaderdiag.wrap(DataLoader(Items(12, item)), "cuda", prefetch=True)
+    for _ in loader:
+        sim.kernel(5)
+    page.open(loader.report())
+    facts = page.point("GPU", page.stall_at(6))
+    assert facts["Batch"] == "7 of epoch 0, fetched early for step 7"
+    assert facts["Worker"] == "the main process"
+    assert facts["Made in"].startswith("items 90 ms")
+
+
+def test_a_million_steps_fit_and_the_thinned_middle_shows_only_what_is_known(page):
+    page.open(report_of(made_up(10**6, slow=[500_001, 990_003], epochs=20)))
+    assert page.path.stat().st_size < MAX_BYTES
+    assert "rounded" not in page.text("#timeline")
+    assert "948,000 steps in the middle were thinned" in page.text("#timeline")
+    page.tab.click("[data-step='990003']")
+    assert page.point("GPU", page.stall_at(990_003)).items() >= stall_facts(990_003, 50_000)
+
+    page.tab.click("[data-step='500001']")
+    at = page.books.trace.thinned.worst["at_ns"][0] + 25_000_000
+    assert dict(stall_facts(500_001, 50_000)) == page.point("worst stalls", at)
+    assert page.point("GPU", at)["title"].startswith("Totals of steps")
+
+
+def test_many_long_ranks_fit(tmp_path):
+    job = report_of(made_up(60_000, scale=100, epochs=3), made_up(60_000, seed=1, rank=1))._job
+    peer = next(index for index, each in enumerate(job.ranks) if each is not job.focus)
+    many = {
+        name: [*getattr(job, name), *[getattr(job, name)[peer]] * 510]
+        for name in ("ranks", "offsets_ns", "peer_waits")
+    }
+    summary = job.summary | {"ranks": job.summary["ranks"] * 256}
+    report = loaderdiag.Report(dataclasses.replace(job, summary=summary, **many))
+    report.save(tmp_path / "r.html")
+    assert (tmp_path / "r.html").stat().st_size < MAX_BYTES
+    assert "the 64 ranks that lose most" in (tmp_path / "r.html").read_text()
+
+
+def test_times_are_rounded_until_they_fit_and_the_page_says_so(page, monkeypatch):
+    monkeypatch.setattr(html_packing, "MAX_BYTES", 55_000)
+    page.open(report_of(made_up(2000, slow=[1502])), window=(1500, 1510))
+    assert "Times here are rounded to" in page.text("#timeline")
+    assert page.point("GPU", page.stall_at(1502)).items() >= stall_facts(1502, 2000)
+
+
+def test_each_rank_has_a_row_and_a_lane_on_one_clock(page, monkeypatch):
+    monkeypatch.setattr(html_data, "_PEER_STEPS", 20)
+    ranks = [
+        made_up(100, slow, rank=rank, world_size=2, host=f"n{rank}", clock_ns=10 ** (12 + rank))
+        for rank, slow in enumerate([[5], [5, 99]])
+    ]
+    page.open(report_of(*ranks), window=(2, 9))
+    assert page.lanes()[-2:] == ["rank 0", "rank 1"]
+    assert "0 on n0" in page.text()
+    facts = page.point("rank 0", page.stall_at(5))
+    assert facts["Rank"] == "0"
+    assert facts.items() >= stall_facts(5, 100)
+    page.tab.click("#whole-run")
+    assert page.point("rank 0", page.stall_at(60))["title"] == "Step 60"
+    assert "single steps for the 20 around" in page.text("#timeline")
+
+
+@pytest.mark.parametrize("steps", [0, 1, 8])
+def test_short_runs_without_probes_and_with_names_that_stay_text(page, clock, steps):
+    loader = loaderdiag.wrap(slow_batches(clock, [30] * steps), name=HOSTILE)
+    for _ in loader:
+        with loaderdiag.section(HOSTILE.replace("/", "")):
+            clock.sleep(70)
+    page.open(loader.report())
+    assert page.text("h1").startswith(f"[{SHOWN}]")
+    assert not page.tab.locator("img").count()
+    assert (SHOWN.replace("/", "") in page.text(".cards")) == bool(steps)
+    assert ("No steps were recorded." in page.text()) == (not steps)
+    if steps:
+        assert page.point("host", page.books.done[-1] - 35_000_000)["title"] == "compute, 70 ms"
+    if steps > 1:
+        assert page.point("host", page.stall_at(3))["Cause"] == "not measured"
+
+
+def test_an_untimed_device_shows_the_host_and_blames_nothing(page):
+    page.open(report_of(made_up(20, slow=[6], device="mps", timing="none")), window=(0, 20))
+    assert page.lanes()[-2:] == ["receiving", "host"]
+    assert "data stall" not in page.text("#legend")
+    assert "Device time cannot be measured" in page.text("#notes")
+    facts = page.point("host", page.stall_at(6))
+    assert (facts["title"], facts["Worker"], facts.get("Cause")) == ("host waits, 50 ms", "2", None)
+
+
+def test_a_capture_is_saved_without_torch(clock, tmp_path):
+    with loaderdiag.wrap(slow_batches(clock, [30] * 3), capture=tmp_path) as loader:
+        list(loader)
+    script = (
+        "import sys, loaderdiag; sys.modules['torch'] = None; report = loaderdiag.load('.');"
+        "report.save('r.html'); report.save('r.trace.json')"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert (tmp_path / "r.html").read_text().startswith("<!doctype html>")

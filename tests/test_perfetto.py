@@ -1,0 +1,217 @@
+import dataclasses
+import json
+from collections import defaultdict
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import loaderdiag
+from loaderdiag.analysis.archive import Archive
+from loaderdiag.analysis.job import job_of
+from loaderdiag.report import Report
+from loaderdiag.trace.model import Epoch, Setup, Step, Trace
+from loaderdiag.trace.probed import Batch, LoaderFacts, Probed
+from loaderdiag.trace.tables import dtype_of
+from tests.helpers import Items, numbered, slow_batches
+from tests.simulation import MS
+
+WORKERS = 4
+HOSTILE = "</script><img src=x onerror=alert(1)><!-- ${x} $& {{ 7 * 7 }} \ud800\x1b."
+SHOWN = "</script><img src=x onerror=alert(1)><!-- ${x} $& {{ 7 * 7 }}   ."
+
+
+def item_of(step):
+    return step * 7_919 % 1_281_167
+
+
+def made_up(count, slow=(), epochs=1, seed=0, scale=1, clock_ns=10**12, **setup):
+    """A noisy run on a GPU. Workers take turns, and a step in `slow` waits 50 ms for its items."""
+    rng = np.random.default_rng(seed)
+
+    def noisy(ms):
+        return (rng.lognormal(0, 0.25, count) * ms * scale * MS).astype(np.int64)
+
+    number, stall, copy, compute = np.arange(count), noisy(3), noisy(2), noisy(20)
+    stall[list(slow)] = 50 * MS
+    done = clock_ns + np.cumsum(stall + copy + compute)
+    give, ask = done - compute, done - compute - copy - stall
+    got, epoch = ask + stall, number * epochs // count
+    steps = np.zeros(count, dtype_of(Step))
+    for name, values in {
+        **{"epoch": epoch, "first": np.diff(epoch, prepend=-1), "samples": 64},
+        **{"ask_ns": ask - noisy(0.01), "give_ns": got + noisy(0.1), "done_ns": done},
+        **{"device_ask_ns": ask, "device_give_ns": give, "device_done_ns": done},
+        **{"copy_start_ns": got, "copy_end_ns": give, "copy_ns": copy, "copy_bytes": 4e7},
+    }.items():
+        steps[name] = values
+    steps["staging_ns"] = steps["give_ns"] - got
+    batches, at = np.zeros(count, dtype_of(Batch)), got
+    for name, ms in {
+        **{"receive_end_ns": 0.02, "receive_start_ns": 0.1, "send_end_ns": 0.05},
+        **{"send_start_ns": 0.2, "collate_end_ns": 0.02, "collate_start_ns": 0.5},
+        **{"items_end_ns": 0.01, "start_ns": 60},
+    }.items():
+        batches[name] = at = at - noisy(ms)
+    for name, values in {
+        **{"worker": number % WORKERS, "ordinal": number // WORKERS, "items": 64},
+        **{"ask_ns": steps["ask_ns"], "got_ns": got, "cpu_ns": noisy(58)},
+        **{"slowest_index": item_of(number), "slowest_ns": noisy(2)},
+    }.items():
+        batches[name] = values
+    setup = Setup(
+        **{"device": "cuda:0", "timing": "events", "moves_batches": True, "batch_size": 64}
+        | {"num_workers": WORKERS, "persistent_workers": True, "cores": 16, "host": "node"}
+        | setup
+    )
+    facts = LoaderFacts(False, False, False, None, "RandomSampler", "fork", 2, False, True)
+    archive, bounds = Archive(), np.searchsorted(epoch, range(epochs + 1)).tolist()
+    for index, (first, stop) in enumerate(pairwise(bounds)):
+        start, end = int(ask[first]), int(done[stop - 1])
+        whole, probed = (
+            Epoch(index, start, start, end, end, True),
+            Probed(facts, batches[first:stop]),
+        )
+        archive.add(Trace(setup, [whole], steps[first:stop], probed=probed))
+    return archive.trace()
+
+
+def report_of(*traces):
+    return Report(job_of(traces))
+
+
+def checked(events):
+    """The slices, with their lanes, and the flows. Fails on what Perfetto would drop or misread."""
+    names = {(e["pid"], e["tid"]): e["args"]["name"] for e in events if e["name"].endswith("_name")}
+    slices = sorted((e for e in events if e["ph"] == "X"), key=lambda e: (e["ts"], -e["dur"]))
+    open_ends, flows = defaultdict(list), defaultdict(list)
+    for event in slices:
+        assert event["ts"] >= 0, "negative"
+        assert event["dur"] > 0, "empty"
+        ends, end = open_ends[event["pid"], event["tid"]], event["ts"] + event["dur"]
+        while ends and ends[-1] <= event["ts"]:
+            ends.pop()
+        assert not ends or end <= ends[-1], "not nested"
+        ends.append(end)
+        event["process"], event["lane"] = (names[event["pid"], tid] for tid in (0, event["tid"]))
+        if "bind_id" in event:
+            flows[event["bind_id"]].append(event)
+    for flow in flows.values():
+        ends = [(event.get("flow_in", False), event.get("flow_out", False)) for event in flow]
+        assert ends == [(False, True), *[(True, True)] * (len(flow) - 2), (True, False)], "broken"
+        assert all(a["ts"] < b["ts"] for a, b in pairwise(flow)), "not in order"
+        assert len({(event["pid"], event["args"]["step"]) for event in flow}) == 1, "mixed"
+    return slices, list(flows.values())
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(report, **options):
+        report.save(tmp_path / "r.TRACE.json", **options)
+        text = (tmp_path / "r.TRACE.json").read_text()
+        return checked(json.loads(text, parse_constant=pytest.fail)["traceEvents"])
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("second", "fault"),
+    [({"ts": 5}, "not nested"), ({"bind_id": "0x1", "flow_in": True}, "broken")],
+)
+def test_the_checker_finds_faults(second, fault):
+    first = {"ph": "X", "name": "a", "pid": 1, "tid": 2, "ts": 0, "dur": 10}
+    names = [first | {"ph": "M", "name": "_name", "tid": t, "args": {"name": ""}} for t in (0, 2)]
+    with pytest.raises(AssertionError, match=fault):
+        checked([*names, first, first | {"ts": 10} | second])
+
+
+def test_each_batch_flows_from_its_worker_to_its_copy_to_its_compute(saved):
+    report = report_of(made_up(60, slow=[22], epochs=2))
+    slices, flows = saved(report)
+    assert slices[0]["ts"] == 0
+    assert {flow[0]["args"]["step"]: [event["lane"] for event in flow] for flow in flows} == {
+        step: [f"worker {step % WORKERS}", "copy stream", "GPU"] for step in range(60)
+    }
+    on_gpu = [event for event in slices if event["lane"] == "GPU"]
+    for part, label in (("data_stall", "data stall"), ("copy", "copy"), ("compute", "compute")):
+        total_s = sum(event["dur"] for event in on_gpu if event["name"] == label) / 1e6
+        assert total_s == pytest.approx(report.to_dict()["breakdown_s"][part], abs=60e-6)
+    worst = max((e for e in on_gpu if e["name"] == "data stall"), key=lambda e: e["dur"])
+    assert worst["args"] == {
+        "step": 22,
+        "worker": 2,
+        "cause": "items",
+        "slowest_index": item_of(22),
+    }
+
+
+def test_a_window_limits_every_rank_and_their_clocks_are_lined_up(saved):
+    ranks = [
+        made_up(30, rank=rank, world_size=2, host=host, clock_ns=10 ** (12 + rank))
+        for rank, host in enumerate(["a", HOSTILE])
+    ]
+    slices, flows = saved(report_of(*ranks), window=(10, 13))
+    assert {(event["process"], event["args"]["step"]) for event in slices} == {
+        (process, step)
+        for process in ("rank 0 on a", f"rank 1 on {SHOWN}")
+        for step in (10, 11, 12)
+    }
+    assert len(flows) == 6
+    assert len({flow[-1]["ts"] for flow in flows}) == 3
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_a_prefetched_batch_flows_to_the_step_that_used_it(sim, clock, saved, depth):
+    def item(index):
+        clock.sleep(10 + index)
+        return torch.zeros(250_000)
+
+    loader = loaderdiag.wrap(DataLoader(Items(12, item)), "cuda", prefetch=True, depth=depth)
+    for _ in range(2):
+        for step, _ in enumerate(loader):
+            sim.kernel(5)
+            if step == 7:
+                break
+    slices, flows = saved(loader.report())
+    made = [(e["args"].get("step"), e["dur"]) for e in slices if e["name"] == "items"]
+    assert made == [
+        (8 * epoch + index if index < 8 else None, (10 + index) * 1000)
+        for epoch in range(2)
+        for index in range(8 + depth)
+    ]
+    assert [[e["lane"] for e in flow] for flow in flows] == [["loading", "copy stream", "GPU"]] * 16
+
+
+def test_real_workers_of_two_epochs_that_are_open_at_once(saved):
+    loader = loaderdiag.wrap(DataLoader(Items(16, numbered), batch_size=2, num_workers=2))
+    for _ in zip(loader, loader, strict=True):
+        torch.ones(1000).sum()
+    slices, flows = saved(loader.report())
+    assert sum(event["name"] == "items" for event in slices) == 16
+    assert {flow[0]["lane"] for flow in flows} == {"worker 0", "worker 1"}
+
+
+def test_the_thinned_middle_is_named(saved):
+    trace = dataclasses.replace(made_up(700, epochs=700), probed=None)
+    slices, _ = saved(report_of(trace))
+    (hole,) = (event for event in slices if event["lane"] == "thinned")
+    assert hole["name"] == f"steps 50 to {49 + trace.thinned.steps} were thinned"
+    kept = {event["args"]["step"] for event in slices if event is not hole}
+    assert kept == {*range(50), *range(50 + trace.thinned.steps, 700)}
+
+
+@pytest.mark.parametrize("steps", [0, 1, 3])
+def test_a_short_run_without_probes(clock, saved, steps):
+    loader = loaderdiag.wrap(slow_batches(clock, [30] * steps))
+    for _ in loader:
+        clock.sleep(70)
+    slices, _ = saved(loader.report())
+    assert [event["dur"] for event in slices] == [30_000, 70_000] * steps
+
+
+def test_an_untimed_device_has_no_lane(saved):
+    slices, flows = saved(report_of(made_up(9, device="mps", timing="none")))
+    assert not {event["name"] for event in slices} & {"compute", "data stall"}
+    assert [flow[-1]["name"] for flow in flows] == ["host runs the step"] * 9
