@@ -1,6 +1,7 @@
 """See where a PyTorch epoch went, and feed the GPU faster.
 
-The names in `__all__` are the public API. Every submodule is private.
+The names in `__all__` are the public API. Submodules are private, but for the callbacks in
+`integrations`.
 """
 
 from importlib import import_module

@@ -103,7 +103,7 @@ def jobs_of(processes: list[Process]) -> list[jobs.Job]:
             name = trace.setup.name
             seen[name] += 1
             if seen[name] > 1 or (name is None and len(process.traces) > 1):
-                name = f"{name or 'loader'} {seen[name]}"
+                name = f"{name or 'loader'} #{seen[name]}"
             setup = dataclasses.replace(trace.setup, name=name)
             by_name[name].append(dataclasses.replace(trace, setup=setup))
     return [jobs.job_of(traces) for traces in by_name.values()]

@@ -18,9 +18,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from rich.console import Console, ConsoleOptions, RenderableType
 
-_PAGE, _TRACE = ".html", ".trace.json"
-SUFFIXES = (*saving.SUFFIXES, _PAGE, _TRACE)
-
 
 class Prediction(NamedTuple):
     """Of the recorded epochs, start-up included. `samples_per_s` is None if the samples are."""
@@ -82,12 +79,12 @@ class Report:
         `window=(start, stop)` picks the steps that the timeline zooms in on, and that the trace
         holds. They are counted from 0 over the whole run, and `stop` is left out, as in a slice.
         """
-        path, rows = saving.checked_path(path, SUFFIXES), self._checked(window)
-        if path.name.lower().endswith(_PAGE):
+        path, rows = saving.checked_path(path, saving.REPORT_SUFFIXES), self._checked(window)
+        if path.name.lower().endswith(saving.PAGE):
             from loaderdiag.render import html_page
 
             path.write_bytes(html_page.render(self._job, rows).encode())
-        elif path.name.lower().endswith(_TRACE):
+        elif path.name.lower().endswith(saving.TRACE):
             from loaderdiag.render import perfetto
 
             perfetto.save(path, self._job, rows)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from loaderdiag.device import host, select
-from loaderdiag.record import open_steps
+from loaderdiag.record import capturing, open_steps
 from tests.helpers import ring_traces, wait_for
 from tests.simulation import Clock, SimulatedGpu
 
@@ -28,6 +28,7 @@ def pytest_collection_modifyitems(items):
 def no_leaks():
     threads = set(threading.enumerate())
     yield
+    capturing.close_all()
 
     def leaks():
         new_threads = [t for t in set(threading.enumerate()) - threads if "pin_memory" in t.name]

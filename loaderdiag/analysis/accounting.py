@@ -99,9 +99,11 @@ def keep_books(trace: Trace, from_start: bool = True, earlier: Table | None = No
     body = done - give - nested
     is_warmup, overran = _outliers(body, steps["cut_short"] == 1, from_start, earlier)
     is_steady = ~(is_warmup | overran)
-    for index in np.flatnonzero(overran):  # its epoch ended long before anyone told us
-        epoch, excess = epochs[steps["epoch"][index]], int(done[index] - give[index])
-        done[index], nested[index] = give[index], 0
+    # Such a step's epoch ended long before anyone told us.
+    for index in np.flatnonzero(overran | (steps["cut_short"] == 1) & (nested > 0)):
+        epoch = epochs[steps["epoch"][index]]
+        excess = int(nested[index] + body[index] * overran[index])
+        done[index], nested[index] = done[index] - excess, 0
         epochs[steps["epoch"][index]] = epoch._replace(
             closing_ns=epoch.closing_ns - excess, end_ns=epoch.end_ns - excess
         )
@@ -177,7 +179,7 @@ def _outliers(body: Ns, cut_short: Mask, from_start: bool, earlier: Table) -> tu
     if not len(usual):
         return np.zeros_like(early), np.zeros_like(early)
     slow = body > _OUTLIER_FACTOR * np.percentile(usual, 90) + _OUTLIER_MARGIN_NS
-    return slow & early, slow & cut_short & ~early
+    return slow & early & ~cut_short, slow & cut_short
 
 
 def _fill(values: Ns, watched: Mask, is_steady: Mask, earlier: Ns) -> Ns:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderdiag.analysis import advice, rules, stalls, totals, verdict
+from loaderdiag.analysis import advice, noise, rules, stalls, totals, verdict
 from loaderdiag.analysis.accounting import Books, keep_books
 from loaderdiag.analysis.figures import Figures, figures_of
 from loaderdiag.analysis.inside import STAGES, Inside, look_inside
@@ -40,6 +40,7 @@ def analyse(trace: Trace) -> Analysis:
         **{key: setup[key] for key in ("name", "device", "device_name")},
         **{key: setup[key] for key in ("batch_size", "world_size")},
         **whole,
+        "rate_margin": noise.rate_margin(books),
         "copy_is_estimate": books.copy_estimated,
         "loader": inside and _loader(inside),
         "worst_stalls": _worst_stalls(books, inside),
@@ -148,6 +149,11 @@ def _sections(books: Books) -> list[dict[str, Any]]:
 def _notes(books: Books, figures: Figures) -> list[str]:
     setup, steps = books.trace.setup, books.steps
     notes = []
+    if not books.epochs:
+        notes.append(
+            "Nothing has looped over this loader. If accelerator.prepare or its like built a new "
+            "one from it, wrap that."
+        )
     if (thinned := books.trace.thinned) and thinned.steps:
         notes.append(
             f"Steps {thinned.after:,} to {thinned.after + thinned.steps - 1:,} were thinned to "

@@ -1,10 +1,12 @@
-"""The `loaderdiag` command."""
+"""The `loaderdiag` command. A command imports torch and NumPy only once it needs them."""
 
 import argparse
 import sys
 
 from loaderdiag import __version__
-from loaderdiag.cli import demo
+from loaderdiag.cli import compare, demo, report, run, script, tune
+
+_RUN_A_SCRIPT = ("run", "tune")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -12,14 +14,18 @@ def main(argv: list[str] | None = None) -> int:
         prog="loaderdiag", description="See where a PyTorch epoch went, and feed the GPU faster."
     )
     parser.add_argument("--version", action="version", version=__version__)
-    demo.add_to(parser.add_subparsers(title="commands", required=True, metavar="COMMAND"))
-    args = parser.parse_args(argv)
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for command in (run, report, compare, tune, demo):
+        command.add_to(commands)
+    argv = sys.argv[1:] if argv is None else argv
+    own = 1 + script.count_own(argv[1:]) if argv and argv[0] in _RUN_A_SCRIPT else len(argv)
+    args = parser.parse_args(argv[:own], argparse.Namespace(script_args=argv[own:]))
     try:
-        args.run(args)
+        return int(args.run(args) or 0)
     except (OSError, ValueError, ModuleNotFoundError) as error:
         # A worker's error carries its whole traceback, with the cause on the last line.
-        print(f"loaderdiag: {str(error).strip().splitlines()[-1]}", file=sys.stderr)
+        script.say(str(error).strip().rpartition("\n")[2])
         return 2
     except KeyboardInterrupt:
-        return 130
-    return 0
+        sys.excepthook = lambda *_: None
+        raise  # so that the process ends by SIGINT, which is what stops a shell's loop

@@ -44,7 +44,7 @@ class Feeder:
     ) -> None:
         self.loader, self.device, self.prefetch, self.options = loader, device, prefetch, options
         self.paths: Counter[routes.Path] = Counter()
-        self._timed, self._instrument = timed, instrument
+        self._timed, self.instrument = timed, instrument
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         # What was fetched early from a one-shot iterator, which the next loop must still get.
         self._carried: _Queue = deque()
@@ -55,7 +55,7 @@ class Feeder:
     @property
     def settings(self) -> tuple[Any, ...]:
         """The arguments after the loader."""
-        return self.device, self.prefetch, self.options, self._timed, self._instrument
+        return self.device, self.prefetch, self.options, self._timed, self.instrument
 
     @cached_property
     def gpu(self) -> Gpu | None:
@@ -79,16 +79,16 @@ class Feeder:
 
     @cached_property
     def _router(self) -> routes.Router:
-        settings = self.gpu, self.prefetch, self.options, self._instrument, self.lasting
+        settings = self.gpu, self.prefetch, self.options, self.instrument, self.lasting
         return routes.Router(self.loader, *settings)
 
     @cached_property
     def _inner(self) -> Feeder | None:
         loader = facts.inner_loader(self.loader)
-        if loader is None or not (self.prefetch or self._instrument):
+        if loader is None or not (self.prefetch or self.instrument):
             return None
         options = Options(memory_limit=self.options.memory_limit)
-        inner = Feeder(loader, None, self.prefetch, options, False, self._instrument)
+        inner = Feeder(loader, None, self.prefetch, options, False, self.instrument)
         inner.paths, inner.lasting = self.paths, self.lasting
         return inner
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import errno
 import itertools
 import multiprocessing.util
 import os
-import tempfile
 import threading
 import time
 from collections import deque
@@ -28,25 +26,8 @@ _SAMPLED_SHARE, _SAMPLED_EVERY_S = 0.1, 60
 # What may wait for a disk that does not answer.
 _BACKLOG_BYTES = 16 << 20
 _WAIT_FOR_DISK_S = 5
-_FULL = errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC)
 
 _by_folder: dict[Path, Capture] = {}
-
-
-def checked_folder(folder: str | os.PathLike[str]) -> Path:
-    """Made now, so that a bad path is an error before the training starts."""
-    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise TypeError(f"capture must name a folder, not {folder!r}")
-    path = Path(folder).resolve()
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
-    except OSError as error:
-        if error.errno in _FULL:  # that stops the recording, and not the training
-            return path
-        reason = "it is a file" if path.is_file() else error.strerror
-        raise type(error)(f"Cannot record into '{folder}': {reason}.") from None
-    return path
 
 
 def capture_in(folder: Path) -> Capture:

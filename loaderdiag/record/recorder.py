@@ -12,12 +12,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from loaderdiag.analysis import archive
+from loaderdiag.analysis import archive, recent
 from loaderdiag.analysis.accounting import Books
 from loaderdiag.device import host
 from loaderdiag.device.marks import Mark
 from loaderdiag.feed.feeder import Feeder
-from loaderdiag.record import capturing
+from loaderdiag.record import capturing, open_steps
 from loaderdiag.record.faults import Faults
 from loaderdiag.record.journal import Journal
 from loaderdiag.record.open_steps import EpochMarks
@@ -96,14 +96,14 @@ class Recorder:
                 self.hand_over()
         if self.timer.searching:
             self.faults.attempt(self.timer.search)
-        self._setup, self._no_lookahead = describe(feeder, self.name), feeder.why_no_lookahead
+        self.setup, self._no_lookahead = describe(feeder, self.name), feeder.why_no_lookahead
         feeder.paths, self.has_begun = self._paths, True
 
     def open_epoch(self, start: Mark, ready: Mark) -> EpochMarks:
         with self._writing:
             if self._folders and not self._channels and not host.is_loader_worker():
                 captures = map(capturing.capture_in, self._folders)
-                self._channels = [capture.join(self, self._setup) for capture in captures]
+                self._channels = [capture.join(self, self.setup) for capture in captures]
             return self._journal.open_epoch(start, ready)
 
     def tend(self) -> None:
@@ -131,10 +131,10 @@ class Recorder:
         """
         with self._writing:
             part = Trace(
-                setup=self.timer.describe(self._setup),
+                setup=self.timer.describe(self.setup),
                 **self._journal.take(),
                 utilization=drain(Utilization, self.timer.utilization),
-                paths=dict(self._paths) if self._setup.prefetch else {},
+                paths=dict(self._paths) if self.setup.prefetch else {},
                 probed=self.probes.drain() if self.probes else None,
                 surroundings=self.surroundings.snapshot() if self.surroundings else Surroundings(),
                 notes=self._notes(),
@@ -164,8 +164,11 @@ class Recorder:
         except Exception as error:
             self.faults.report(error)
         with self._writing:
-            newest = Trace(self.timer.describe(self._setup), [], self._journal.collected())
+            newest = Trace(self.timer.describe(self.setup), [], self._journal.collected())
             return self._archive.latest(steps, newest)
+
+    def recent(self, steps: int) -> dict[str, float]:
+        return recent.figures(self.latest(steps)) if self.has_begun else {}
 
     def finish(self, capture: capturing.Capture) -> None:
         """Give the capture the steps that are still open, as it ends."""
@@ -207,6 +210,14 @@ class Recorder:
                 f"The prefetcher does not look ahead of this loader: {self._no_lookahead}."
             )
         return notes + [each.owner.failure for each in self._channels if each.owner.failure]
+
+
+def of_running_step() -> Recorder | None:
+    """Of the loader whose batch this thread was given last, and still works on."""
+    thread = threading.get_ident()
+    timers = [step.timer for step in open_steps.running if step.thread == thread]
+    begun = (recorder for recorder in list(_recorders) if recorder.has_begun)
+    return next((recorder for recorder in begun if recorder.timer in timers[-1:]), None)
 
 
 def _after_fork() -> None:

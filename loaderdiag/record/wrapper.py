@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-from loaderdiag.analysis import recent
 from loaderdiag.analysis.job import job_of
 from loaderdiag.device import select
 from loaderdiag.feed.feeder import Feeder
@@ -15,11 +15,13 @@ from loaderdiag.feed.options import Options, checked_options
 from loaderdiag.feed.prefetcher import Prefetcher
 from loaderdiag.loaders import facts
 from loaderdiag.loaders.proxy import LoaderProxy
-from loaderdiag.record import capturing, session
+from loaderdiag.record import folders, session
 from loaderdiag.record.epoch import MeasuredEpoch
 from loaderdiag.record.probes.instrument import Probes
 from loaderdiag.record.recorder import Recorder
 from loaderdiag.report import Report
+
+LATE_S = 60
 
 
 def wrap(
@@ -31,7 +33,7 @@ def wrap(
     capture: str | os.PathLike[str] | None = None,
     samples: Callable[[Any], int] | None = None,
     probes: bool = True,
-    late_s: float | None = 60,
+    late_s: float | None = LATE_S,
     depth: int = 1,
     transform: Callable[[Any], Any] | None = None,
     keep_on_host: Iterable[str | int] | str | int | None = None,
@@ -69,8 +71,33 @@ def wrap(
         raise ValueError("depth and memory_limit are for prefetching: add prefetch=True.")
     inside = Probes(late_s) if probes else None
     feeder = Feeder(loader, target, prefetch, options, timed=True, instrument=inside)
-    folder = None if capture is None else capturing.checked_folder(capture)
-    return _measured(feeder, session.new_recorder(name, samples, inside, folder))
+    folder = None if capture is None else folders.checked_folder(capture)
+    return _measured(feeder, new_recorder(name, samples, inside, folder))
+
+
+def new_recorder(
+    name: str | None,
+    count_samples: Callable[[Any], int] | None,
+    probes: Probes | None,
+    folder: Path | None,
+) -> Recorder:
+    current = session.current or session.Session()
+    into = list(dict.fromkeys(filter(None, (folder, current.folder))))
+    current.recorders.append(recorder := Recorder(name, count_samples, probes, into))
+    return recorder
+
+
+def open_epoch(recorder: Recorder, feeder: Feeder, resume: bool = False) -> MeasuredEpoch:
+    current = session.current
+    is_hooked = current and current.before_next and recorder in current.recorders
+    return (_HookedEpoch if is_hooked else MeasuredEpoch)(recorder, feeder, resume)
+
+
+class _HookedEpoch(MeasuredEpoch):
+    def __next__(self) -> Any:
+        if session.current and session.current.before_next:
+            session.current.before_next(self._recorder, self, self._loader)
+        return super().__next__()
 
 
 def _measured(feeder: Feeder, recorder: Recorder) -> MeasuredLoader:
@@ -96,7 +123,7 @@ class MeasuredLoader(LoaderProxy):
         return self._open(resume=False)
 
     def _open(self, resume: bool) -> MeasuredEpoch:
-        epoch = session.open_epoch(self._recorder, self._feeder, resume)
+        epoch = open_epoch(self._recorder, self._feeder, resume)
         self._epochs.add(epoch)
         return epoch
 
@@ -113,7 +140,7 @@ class MeasuredLoader(LoaderProxy):
         """
         if type(steps) is not int or steps < 1:
             raise ValueError(f"steps must be a whole number, at least 1, not {steps!r}")
-        return recent.figures(self._recorder.latest(steps)) if self._recorder.has_begun else {}
+        return self._recorder.recent(steps)
 
     def _release(self) -> None:
         for epoch in list(self._epochs):

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 PICTURES = (".png", ".svg", ".pdf")
 SUFFIXES = (*PICTURES, ".json", ".txt")
+PAGE, TRACE = ".html", ".trace.json"
+REPORT_SUFFIXES = (*SUFFIXES, PAGE, TRACE)
 
 
 def save(

@@ -21,6 +21,10 @@ _SLOW_START_S = 1.0
 _MIN_FINGERPRINTS = 6
 
 
+def _cores(count: float) -> str:
+    return f"{count:g} core{'s' * (count != 1)}"
+
+
 @when_stalled
 def too_few_workers(run: Run, inside: Inside) -> Finding | None:
     if not run.owes("items", "collate") or fed_workers(run.workers, inside):
@@ -31,7 +35,7 @@ def too_few_workers(run: Run, inside: Inside) -> Finding | None:
         "too-few-workers",
         Rank.GENERAL,
         f"A batch takes {ms(inside.making_s)} to make, {inside.on_cpu:.0%} of it on a core, and a "
-        f"step {ms(run.step_s)}. num_workers is {run.workers}, with {run.cores:g} cores.",
+        f"step {ms(run.step_s)}. num_workers is {run.workers}, with {_cores(run.cores)}.",
         f"DataLoader(..., num_workers={count}). {CHANGES_RANDOMNESS}{shard}",
         run.saving_with(num_workers=count),
     )
@@ -108,7 +112,7 @@ def thread_oversubscription(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "thread-oversubscription",
         Rank.CONDITION,
-        f"Each of {run.workers} workers keeps {threads} threads busy, on {run.cores:g} cores.",
+        f"Each of {run.workers} workers keeps {threads} threads busy, on {_cores(run.cores)}.",
         "Set OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1, and call "
         "cv2.setNumThreads(0) or torch.set_num_threads(1) in worker_init_fn.",
         run.saving_unhindered(),
@@ -138,7 +142,7 @@ def cpu_starved(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "cpu-starved",
         Rank.CONDITION if limits else Rank.GENERAL,
-        f"{queued:.0%} of making a batch is spent waiting for a core. There are {visible} cores"
+        f"{queued:.0%} of making a batch is spent waiting for a core. The job has {_cores(visible)}"
         + (
             f", but {'; '.join(limits)}." if limits else f" for {run.workers} workers and the loop."
         ),

@@ -6,7 +6,6 @@ can interrupt the user's system calls. Tracing a small sample of items has neith
 
 import linecache
 import sys
-import sysconfig
 from collections import defaultdict
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -15,6 +14,7 @@ from typing import Any
 from loaderdiag.device import host
 from loaderdiag.errors import PACKAGE_FOLDER, ignoring, raise_if_from_signal
 from loaderdiag.record.probes import transforms
+from loaderdiag.record.user_code import is_users_file
 from loaderdiag.trace.probed import Place
 
 # Roughly what the interpreter spends on an event outside our handler's own timing.
@@ -23,8 +23,6 @@ _EVENT_NS = 300
 EVENT_COST_NS = 1500
 _MAX_LINES_A_FRAME = 400
 _MAX_EVENTS = 30_000
-
-_LIBRARIES = (sysconfig.get_path("stdlib"), "<frozen")
 
 # The user's code and line, the library call under it, and the transform.
 _Where = tuple[CodeType | None, int, str | None, str | None]
@@ -146,8 +144,3 @@ class Tracer:
         sys.settrace(None)
         self._charge()
         self._where, self._stack, self._since_ns = _NOWHERE, [], host.now_ns()
-
-
-def is_users_file(path: str) -> bool:
-    installed = "site-packages" in path or "dist-packages" in path
-    return not (installed or path.startswith((PACKAGE_FOLDER, *_LIBRARIES)))

@@ -1,0 +1,76 @@
+"""`loaderdiag compare`: two runs by their samples a second."""
+
+import argparse
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from loaderdiag.cli import output
+from loaderdiag.cli.script import say
+
+_MAX_JSON_BYTES = 32 << 20
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("compare", help="compare two runs by samples/s over all ranks")
+    parser.add_argument("a", metavar="A", help="a capture, or a report saved as .json")
+    parser.add_argument("b", metavar="B", help="the same, for the run after the change")
+    parser.add_argument(
+        "--fail-if-slower",
+        type=percent,
+        metavar="PCT",
+        help="exit with 1 if B's samples/s are over this many percent below A's",
+    )
+    parser.set_defaults(run=run)
+
+
+def percent(text: str) -> float:
+    if not 0 <= (value := float(text.removesuffix("%"))) < 100:
+        raise argparse.ArgumentTypeError(f"must be from 0 to below 100, not {text}")
+    return value
+
+
+def run(args: argparse.Namespace) -> int:
+    from loaderdiag.analysis.comparison import compare
+    from loaderdiag.render import comparison as render
+
+    runs = _figures(Path(args.a)), _figures(Path(args.b))
+    try:
+        comparison = compare(*runs)
+        text = render.plain_text(comparison, (args.a, args.b))
+    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+        raise ValueError(f"Cannot compare: a report is damaged ({error!r}).") from error
+    output.show(text, sys.stdout)
+    if args.fail_if_slower is None or -100 * comparison.change <= args.fail_if_slower:
+        return 0
+    say(f"B is slower than the {args.fail_if_slower:g}% that --fail-if-slower allows.")
+    return 1
+
+
+def _figures(path: Path) -> dict[str, Any]:
+    from loaderdiag.reading import load
+
+    is_saved = path.suffix.lower() == ".json" and path.is_file()
+    figures = _saved(path) if is_saved else load(path).to_dict()
+    rate = figures.get("samples_per_s")
+    if not (isinstance(rate, int | float) and 0 < rate < math.inf):
+        raise ValueError(f"Cannot compare '{path}': it counted no samples. See samples= of wrap().")
+    return figures
+
+
+def _saved(path: Path) -> dict[str, Any]:
+    from loaderdiag.analysis.summary import SCHEMA
+
+    if path.stat().st_size > _MAX_JSON_BYTES:
+        raise ValueError(f"Cannot read '{path}': it is over {_MAX_JSON_BYTES >> 20} MiB.")
+    try:
+        figures = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        figures = None
+    if not isinstance(figures, dict) or type(figures.get("schema")) is not int:
+        raise ValueError(f"Cannot read '{path}': it is not a loaderdiag report.")
+    if figures["schema"] > SCHEMA:
+        raise ValueError(f"Cannot read '{path}': it is from a later release. Upgrade loaderdiag.")
+    return figures

@@ -1,0 +1,90 @@
+"""`loaderdiag run`: measure a script as it is."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from loaderdiag.cli import output, script
+from loaderdiag.record.discovery import hooks
+from loaderdiag.record.folders import checked_folder
+from loaderdiag.record.session import Session
+from loaderdiag.render.saving import REPORT_SUFFIXES
+
+if TYPE_CHECKING:
+    from loaderdiag.record.recorder import Recorder
+
+_RANKS_FOLDER = "loaderdiag-capture"
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run a script unchanged, measure its DataLoaders and print the report",
+        usage="%(prog)s [options] (script | -m MODULE) [ARGS ...]",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--capture",
+        metavar="DIR",
+        help=f"record into this folder as it runs (default with several ranks: {_RANKS_FOLDER})",
+    )
+    parser.add_argument(
+        "--prefetch", action="store_true", help="take batches from the workers the fast way"
+    )
+    parser.add_argument(
+        "--device", help="also move batches there; with --prefetch, while the last step runs"
+    )
+    parser.add_argument(
+        "--max-steps", type=count, metavar="N", help="stop once a loader has given N batches"
+    )
+    output.add_arguments(parser, REPORT_SUFFIXES)
+    script.add_arguments(parser)
+    parser.set_defaults(run=run)
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def run(args: argparse.Namespace) -> int:
+    program, paths = script.Script(args), output.checked(args.outputs, REPORT_SUFFIXES)
+    folder = args.capture or (_RANKS_FOLDER if os.environ.get("WORLD_SIZE", "1") != "1" else None)
+
+    def limit(recorder: Recorder, *_: object) -> None:
+        if recorder.steps >= args.max_steps:
+            program.stop()
+
+    session = Session(checked_folder(folder) if folder else None, args.max_steps and limit)
+    earlier, stream = set(session.folder.iterdir() if session.folder else ()), sys.stdout
+    hooks.install(session, args.prefetch, args.device)
+    program.run()
+    is_whole = os.getpid() != program.pid or _conclude(session, earlier, paths, stream, program)
+    return program.exit_code() or 2 * (not is_whole)
+
+
+def _conclude(
+    session: Session, earlier: set[Path], paths: list[Path], stream: Any, program: script.Script
+) -> bool:
+    """Whether all that was asked for could be printed and saved."""
+    from loaderdiag.cli import gathering
+
+    try:
+        if not gathering.is_first_rank(session):
+            return True
+        if (report := gathering.report_of(session, earlier)) is None:
+            if program.succeeded:
+                script.say(script.NO_LOADER)
+            return not paths
+        output.show(report, stream)
+        for path in paths:
+            report.save(path)
+    except Exception as error:  # the script's own exit code matters more
+        script.say(f"The report is incomplete: {error}")
+        return False
+    return True

@@ -1,0 +1,132 @@
+"""Running the user's program in this process, as `python` would."""
+
+import _thread
+import argparse
+import builtins
+import contextlib
+import io
+import os
+import pkgutil
+import runpy
+import sys
+import threading
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from loaderdiag.errors import PACKAGE_FOLDER
+
+# The options before the script that take no value.
+_SWITCHES = ("-h", "--help", "--prefetch")
+
+NO_LOADER = (
+    "No DataLoader was looped over in this process. If the script starts its own processes, start "
+    "them with `torchrun ... -m loaderdiag run`. For any other kind of loader, use "
+    "loaderdiag.wrap(loader) in the script."
+)
+
+
+class _Enough(BaseException):
+    """Ends the script from inside its loop. Not an Exception, which the script might swallow."""
+
+
+def say(message: str) -> None:
+    text = "".join(char if char.isprintable() else " " for char in message)
+    print(f"loaderdiag: {text}", file=sys.__stderr__ if sys.stderr.closed else sys.stderr)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    target = parser.add_mutually_exclusive_group(required=True)
+    target.add_argument("-m", dest="module", help="run a module in place of a script")
+    target.add_argument("script", nargs="?", help="whatever follows it is the script's own")
+
+
+def count_own(words: list[str]) -> int:
+    """How many words are ours, up to the script's name. argparse must not see the rest."""
+    at = 0
+    while at < len(words) and words[at].startswith("-"):
+        word = words[at]
+        if word in ("-m", "--"):
+            return at + 2
+        if word.startswith("-m"):
+            break
+        has_value = "=" in word or (not word.startswith("--") and len(word) > 2)
+        at += 1 if has_value or word in _SWITCHES else 2
+    return at + 1
+
+
+class Script:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._path, self._module, self._arguments = args.script, args.module, args.script_args
+        if self._path is not None and not os.path.exists(self._path):
+            raise FileNotFoundError(f"There is no script '{self._path}'.")
+        self._error: BaseException | None = None
+        self._was_interrupted = False
+        self.pid = os.getpid()
+
+    @property
+    def succeeded(self) -> bool:
+        error = self._error
+        return error is None or (isinstance(error, SystemExit) and error.code in (0, None))
+
+    def stop(self) -> None:
+        """From inside the script, on any of its threads."""
+        if threading.current_thread() is threading.main_thread():
+            raise _Enough
+        if not self._was_interrupted:  # the loop would wait for ever for a thread that had ended
+            self._was_interrupted = True
+            _thread.interrupt_main()
+
+    def run(self) -> None:
+        """Prints the traceback of what the script raises, and waits for its threads."""
+        main = ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        self._our_main = sys.modules["__main__"]  # its globals must outlive the script
+        sys.modules.update(dict.fromkeys(("__main__", "__mp_main__"), main))
+        sys.argv = [self._path or "-m", *self._arguments]
+        try:
+            self._execute(vars(main))
+        except BaseException as error:
+            by_us = isinstance(error, KeyboardInterrupt if self._was_interrupted else _Enough)
+            self._error = None if by_us else error
+            if not (by_us or isinstance(error, SystemExit)):
+                sys.excepthook(type(error), _without_our_frames(error), error.__traceback__)
+        if any(not t.daemon for t in threading.enumerate() if t is not threading.current_thread()):
+            with contextlib.suppress(KeyboardInterrupt):
+                threading._shutdown()  # type: ignore[attr-defined]
+
+    def exit_code(self) -> int:
+        if isinstance(self._error, SystemExit | KeyboardInterrupt):
+            raise self._error
+        return int(self._error is not None)
+
+    def _execute(self, namespace: dict[str, Any]) -> None:
+        as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
+        if self._module is not None:
+            _search_first(os.getcwd())
+            as_main(self._module)
+        elif pkgutil.get_importer(path := os.path.abspath(self._path)) is not None:
+            _search_first(path)  # a folder or a zip file
+            as_main("__main__", alter_argv=False)
+        else:
+            _search_first(os.path.dirname(os.path.realpath(path)))
+            loader = SourceFileLoader("__main__", path)
+            namespace.update(__file__=path, __cached__=None, __loader__=loader)
+            with io.open_code(path) as file:
+                code = compile(file.read(), path, "exec", dont_inherit=True)
+            exec(code, namespace)
+
+
+def _search_first(folder: str) -> None:
+    if getattr(sys.flags, "safe_path", False):
+        return
+    ours, sys.path[0] = sys.path[0], folder
+    if os.path.join(ours, "loaderdiag", "") == PACKAGE_FOLDER and ours not in sys.path:
+        sys.path.append(ours)  # we are not installed, and a spawned worker must import us
+
+
+def _without_our_frames(error: BaseException) -> BaseException:
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_code.co_filename == __file__:
+        trace = trace.tb_next
+    return error.with_traceback(trace)

@@ -1,0 +1,1 @@
+"""Callbacks for trainers. Each module imports its own trainer, which is optional."""

@@ -1,0 +1,1 @@
+"""Measuring the loaders of a program that does not know of us."""

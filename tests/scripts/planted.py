@@ -1,0 +1,34 @@
+"""Data with a planted cause, for the scripts beside it. None of them knows of loaderdiag."""
+
+import json
+import time
+
+import torch
+from torch.utils.data import Dataset
+
+STEPS, BATCH = 16, 4
+
+
+class Rows(Dataset):
+    def __init__(self, steps=STEPS, delay_s=0.01):
+        self.length, self.delay_s = steps * BATCH, delay_s
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        time.sleep(self.delay_s)
+        return {"x": torch.rand(8) + index / self.length, "labels": torch.tensor([index % 2.0])}
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(8, 1))
+
+    def forward(self, x, labels):
+        return {"loss": torch.nn.functional.mse_loss(self.layers(x), labels)}
+
+
+def publish(losses):
+    print("losses", json.dumps([float(loss) for loss in losses]), flush=True)

@@ -1,0 +1,71 @@
+"""The model against cases with a known answer. Its accuracy on real runs is a benchmark."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import loaderdiag
+from loaderdiag.analysis.model.pipeline import Pipeline, Work, epoch_s
+from tests.helpers import Items
+
+STEPS = 9600
+
+
+def period_ms(making, step=Work(0, 0.001), **settings):  # noqa: B008
+    making = making if isinstance(making, list) else [making]
+    costs = [making * (96 // len(making)), [step] * 96, [0.0] * 96]
+    pipeline = dataclasses.replace(Pipeline(4, 2, 2, True, *costs), **settings)
+    return 1000 * epoch_s(pipeline, STEPS) / STEPS
+
+
+@pytest.mark.parametrize(
+    ("making", "settings", "expected_ms"),
+    [
+        (Work(0.040), {"workers": 0}, 41),
+        (Work(0.040), {"workers": 2}, 20),
+        (Work(0.040), {"workers": 8}, 10),  # four cores
+        (Work(0, 0.040), {"workers": 8}, 5),  # a wait needs no core
+        (Work(0, 0.040), {"workers": 8, "receive_s": 0.009}, 10),  # the hand-over is serial
+        (Work(0, 0.040), {"workers": 8, "receive_s": 0.005, "pin_s": 0.004}, 9),
+        (Work(0.004), {"workers": 0, "step_on_device_s": [0.030] * 96}, 30),
+    ],
+)
+def test_the_slowest_stage_sets_the_pace(making, settings, expected_ms):
+    assert period_ms(making, **settings) == pytest.approx(expected_ms, rel=0.1)
+
+
+def test_in_order_delivery_waits_for_a_slow_batch():
+    making = [Work(0, 0.4), *[Work(0, 0.01)] * 31]
+    assert period_ms(making, workers=4) > 2 * period_ms(making, workers=4, in_order=False)
+
+
+@pytest.fixture
+def report(clock):
+    loader = loaderdiag.wrap(DataLoader(Items(400, lambda _: clock.sleep(80) or torch.zeros(1))))
+    for _ in loader:
+        clock.sleep(20)
+    return loader.report()
+
+
+def test_a_run_without_workers_predicts_runs_with_them(report):
+    assert report.predict().samples_per_s == pytest.approx(10, rel=0.01)
+    rates = [report.predict(num_workers=count).samples_per_s for count in (1, 2, 8)]
+    assert rates == pytest.approx([12.5, 25, 50], rel=0.07)
+    figures = report.to_dict()
+    finding = next(each for each in figures["findings"] if each["id"] == "too-few-workers")
+    assert finding["saves_s"] == pytest.approx(32, rel=0.03)
+    assert figures["what_if"][0]["speedup"] == pytest.approx(5, rel=0.07)
+    assert "What if (predicted)" in str(report)
+
+
+def test_what_cannot_be_predicted_is_an_error(report):
+    with pytest.raises(ValueError, match="num_workers must be a whole number"):
+        report.predict(num_workers=-1)
+    with pytest.raises(TypeError, match="pin_memory must be True or False"):
+        report.predict(pin_memory="yes")
+    unprobed = loaderdiag.wrap(range(50))
+    list(unprobed)
+    with pytest.raises(ValueError, match="stock DataLoader"):
+        unprobed.report().predict(num_workers=2)

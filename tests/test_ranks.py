@@ -1,0 +1,102 @@
+"""Ranks in lockstep, one after another on a stopped clock."""
+
+import socket
+
+import pytest
+
+import loaderdiag
+from loaderdiag.cli.main import main
+from loaderdiag.record import capturing
+from tests.helpers import slow_batches
+
+STEPS = 40
+
+
+@pytest.fixture
+def job(clock, monkeypatch, tmp_path):
+    def run(*waits_ms, name="job", step_ms=20, batch=None):
+        """Each rank's wait for each batch. A step ends when the slowest rank's does."""
+        by_rank = [waits * (STEPS // len(waits)) for waits in waits_ms]
+        slowest = list(map(max, zip(*by_rank, strict=True)))
+        monkeypatch.setenv("WORLD_SIZE", str(len(by_rank)))
+        for rank, waits in enumerate(by_rank):
+            monkeypatch.setenv("RANK", str(rank))
+            monkeypatch.setattr(socket, "gethostname", f"node{rank}".__str__)
+            clock.sleep(3_600_000)
+            loader = loaderdiag.wrap(slow_batches(clock, waits, batch), capture=tmp_path / name)
+            for step, _ in enumerate(loader):
+                clock.sleep(step_ms + slowest[step] - waits[step])
+            capturing.close_all()
+        return loaderdiag.load(tmp_path / name)
+
+    return run
+
+
+def test_a_slow_rank_is_named_and_the_others_wait_for_it(job):
+    report = job([0], [0], [30])
+    figures = report.to_dict()
+    assert (figures["samples"], figures["samples_per_s"]) == (480, pytest.approx(240))
+    assert [rank["verdict"] for rank in figures["ranks"]] == ["input"] * 3
+    assert [rank["peer_wait_s"] for rank in figures["ranks"]] == pytest.approx([1.2, 1.2, 0])
+    (finding,) = figures["findings"]
+    assert finding["evidence"].startswith("Rank 2 on node2 waits for data 60%")
+    assert finding["saves_s"] == pytest.approx(1.2)
+    pairs = zip(report._job.ranks, report._job.offsets_ns, strict=True)
+    assert len({int(rank.books.done[7]) + offset for rank, offset in pairs}) == 1
+
+
+@pytest.mark.parametrize(
+    ("waits", "verdict"),
+    [(([0], [1]), "compute"), (([30], [30]), "input"), (([0, 30], [30, 0]), "input")],
+)
+def test_no_rank_is_blamed_if_none_stands_out(job, waits, verdict):
+    figures = job(*waits).to_dict()
+    assert (figures["verdict"], figures["findings"]) == (verdict, [])
+
+
+@pytest.fixture
+def compare(tmp_path, capsys):
+    def run(*arguments):
+        code = main(["compare", *(str(tmp_path / name) for name in arguments[:2]), *arguments[2:]])
+        return code, " ".join("".join(capsys.readouterr()).split())
+
+    return run
+
+
+def test_more_work_in_a_slower_step_is_faster(job, compare):
+    job([0], name="a", step_ms=20)
+    job([0], [0], [0], [0], name="b", step_ms=40)
+    code, text = compare("a", "b", "--fail-if-slower", "0")
+    assert (code, text.startswith("B is 100.0% faster than A")) == (0, True)
+    assert "the number of ranks went from 1 to 4" in text
+
+
+def test_the_gate_and_what_moved(job, compare, tmp_path):
+    job([0], name="a").save(tmp_path / "a.json")
+    job([5], name="b")
+    code, text = compare("a.json", "b", "--fail-if-slower", "19")
+    assert (code, text.startswith("B is 20.0% slower than A")) == (1, True)
+    assert "data stall 0 s 1.22 s +1.22 s" in text
+    assert "compute 5 s 5 s" in text
+    assert compare("a.json", "b", "--fail-if-slower", "21%")[0] == compare("a", "b")[0] == 0
+
+
+def test_a_difference_within_the_noise_is_called_that(job, compare):
+    job([0] * 10 + [20] * 10, name="a")
+    job([1] * 10 + [20] * 10, name="b")
+    assert compare("a", "b")[1].startswith("No clear difference")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("[1", "not a loaderdiag report"),
+        ('{"schema": 2}', "Upgrade"),
+        ('{"schema": 1, "samples_per_s": null}', "counted no samples"),
+        ('{"schema": 1, "samples_per_s": 5}', "damaged"),
+    ],
+)
+def test_a_bad_report_is_not_compared(compare, tmp_path, content, message):
+    (tmp_path / "r.json").write_text(content)
+    code, text = compare("r.json", "r.json")
+    assert (code, message in text) == (2, True)

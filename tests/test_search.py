@@ -1,0 +1,66 @@
+"""The tuner's choices, on made-up machines."""
+
+import random
+from math import inf
+
+import pytest
+
+from loaderdiag.analysis.model.settings import Settings
+from loaderdiag.tuning.search import Search
+from loaderdiag.tuning.space import Candidate, Space
+
+COUNTS = [0, 1, 2, 3, 4, 6, 8, 12, 16]
+
+
+def space(**limits):
+    settings = {"batch_bytes": 100, "worker_bytes": 0, "memory_bytes": inf, "shm_bytes": inf}
+    return Space(COUNTS, False, False, False, **settings | limits)
+
+
+def seconds(candidate):
+    return max(8 / (candidate.workers or 0.9), 2)
+
+
+def searched(own_workers, truth=seconds, predict=seconds, noise=0.01, seed=0, trials=99):
+    search, pick = Search(Candidate(Settings(own_workers)), space(), predict), random.Random(seed)
+    while trials and (candidate := search.next(True, lambda _: True)):
+        trials -= 1
+        if (epoch_s := truth(candidate)) is None:
+            search.fail(candidate, "crashed")
+        else:
+            search.record(candidate, epoch_s * pick.lognormvariate(0, noise), epoch_s > 2)
+    candidate, outcome = search.choice()
+    return candidate.workers, outcome
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"), [(0, (4, "faster")), (4, (4, "unchanged")), (16, (4, "cheaper"))]
+)
+def test_the_cheapest_of_the_fastest_wins(own, expected):
+    assert searched(own) == expected
+
+
+def test_measurement_overrules_a_wrong_model():
+    assert searched(0, predict=lambda each: max(4 / (each.workers or 0.9), 2)) == (4, "faster")
+
+
+def test_noise_is_seldom_taken_for_a_gain():
+    outcomes = [searched(4, noise=0.1, seed=seed)[1] for seed in range(100)]
+    assert outcomes.count("faster") <= 10
+
+
+def test_a_setting_that_crashes_is_passed_over():
+    assert searched(0, lambda each: None if each.workers == 4 else seconds(each)) == (6, "faster")
+
+
+def test_one_trial_decides_nothing():
+    assert searched(0, trials=1) == (0, "undecided")
+
+
+def test_memory_and_shared_memory_bound_the_choices():
+    def most(limited, prefetch):
+        choices = limited.main_choices(Candidate(Settings()))
+        return max(each.workers for each in choices if each.settings.prefetch == prefetch)
+
+    assert (most(space(shm_bytes=600), False), most(space(shm_bytes=600), True)) == (3, 16)
+    assert most(space(memory_bytes=1200, worker_bytes=100), True) == 4

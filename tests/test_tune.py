@@ -1,0 +1,153 @@
+"""`tune` on real loaders. Their costs are sleeps, so that a busy machine changes no answer."""
+
+import copy
+import json
+import os
+import time
+from itertools import islice
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+import loaderdiag
+from loaderdiag.tuning import trials, tuner
+from tests import helpers
+from tests.helpers import Items, assert_same, forked
+
+
+def slow(index):
+    time.sleep(0.02)
+    return torch.rand(3), index
+
+
+def test_it_finds_workers_beyond_the_cores_and_leaves_no_trace(tmp_path, capsys):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.Dropout())
+    optimizer = torch.optim.Adam(model.parameters())
+    loader = DataLoader(Items(2000, slow), 2, shuffle=True, generator=torch.Generator())
+
+    def step(batch):
+        model(batch[0]).sum().backward()
+        optimizer.step()
+
+    def state():
+        parts = model.state_dict(), optimizer.state_dict(), loader.generator.get_state()
+        return copy.deepcopy(parts), str(helpers.rng_state()), [p.grad for p in model.parameters()]
+
+    before, settings = state(), dict(vars(loader))
+    result = loaderdiag.tune(loader, step, budget_s=12, preserve=[model, optimizer])
+    assert_same(state(), before)
+    assert vars(loader) == settings
+    assert result.best["num_workers"] > 2
+    yours = next(trial for trial in result.trials if trial["is_yours"])
+    assert result.trials[0]["samples_per_s"] > 2 * yours["samples_per_s"]
+    assert all(trial["predicted_samples_per_s"] for trial in result.trials)
+    assert f"DataLoader(..., num_workers={result.best['num_workers']}" in str(result)
+    assert "samples/s" in capsys.readouterr().err
+    ready = result.loader()
+    assert (ready.num_workers, next(iter(ready))[0].shape) == (result.best["num_workers"], (2, 3))
+    for name in ("t.png", "t.json"):
+        result.save(tmp_path / name)
+    assert json.loads((tmp_path / "t.json").read_text())["outcome"] == "faster"
+
+
+def test_nothing_beats_what_you_have():
+    loader = DataLoader(Items(30, helpers.numbered))
+    result = loaderdiag.tune(loader, lambda _: time.sleep(0.03), budget_s=20, epochs=1)
+    assert (result.best["num_workers"], result.prefetch) == (0, False)
+    assert str(result).startswith("Nothing beats what you have.")
+
+
+def test_a_budget_too_short_concludes_nothing():
+    result = loaderdiag.tune(DataLoader(Items(999, slow), 8), budget_s=0.3)
+    assert result.best["num_workers"] == 0
+    assert "larger budget" in " ".join(str(result).split())
+
+
+@pytest.mark.filterwarnings("ignore::loaderdiag.errors.LoaderdiagWarning")
+@pytest.mark.parametrize(
+    ("fault", "word"), [(lambda: os._exit(1), "crashed"), (lambda: time.sleep(999), "hung")]
+)
+def test_settings_that_fail_are_recorded_and_passed_over(monkeypatch, impatient, fault, word):
+    def item(index):
+        worker = get_worker_info()
+        return fault() if worker and worker.num_workers > 2 else slow(index)
+
+    monkeypatch.setattr(tuner.what_if, "worker_counts", lambda _: [1, 2, 3])
+    monkeypatch.setattr(tuner, "_LEAST_PATIENCE_S", 0.5)
+    result = loaderdiag.tune(DataLoader(Items(999, item)), budget_s=15, epochs=1)
+    failed = [trial for trial in result.trials if trial["error"]]
+    assert {(t["settings"]["num_workers"], t["error"].split(":")[0]) for t in failed} == {(3, word)}
+    assert result.best["num_workers"] == 2
+
+
+def test_a_loader_that_hangs_without_workers_is_left(impatient):
+    items = Items(400, lambda index: slow(index) if get_worker_info() else time.sleep(999))
+    result = loaderdiag.tune(forked(items, 1), budget_s=3)
+    assert result.best["num_workers"] > 0
+
+
+def test_ctrl_c_returns_the_best_so_far(monkeypatch):
+    run, started = trials.Trials.run, []
+
+    def counting(self, *args, **kwargs):
+        started.append(args)
+        return run(self, *args, **kwargs)
+
+    def step(_):
+        if len(started) == 5:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(trials.Trials, "run", counting)
+    before = helpers.rng_state()
+    result = loaderdiag.tune(DataLoader(Items(999, slow), shuffle=True), step, budget_s=20)
+    assert (len(result.trials), helpers.rng_state()) == (2, before)
+    assert result.best["num_workers"] > 0
+    assert "interrupted" in str(result)
+
+
+class Rows(IterableDataset):
+    def __init__(self, shards):
+        self.shards = shards
+
+    def __iter__(self):
+        worker = get_worker_info()
+        share = (worker.id, None, worker.num_workers) if worker and self.shards else (None,)
+        return map(slow, islice(range(10**6), *share))
+
+
+@pytest.mark.parametrize("shards", [False, True])
+def test_more_workers_are_tried_only_on_a_stream_that_shards_itself(shards):
+    result = loaderdiag.tune(DataLoader(Rows(shards), 2), budget_s=10)
+    assert (max(trial["settings"]["num_workers"] for trial in result.trials) > 1) == shards
+    assert ("would yield the same items" in " ".join(str(result).split())) != shards
+
+
+def test_no_trial_reads_what_another_has_cached():
+    indices = trials.Indices(range(10))
+    indices.steps = 4
+    assert [list(indices) for _ in range(2)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    indices.fix(3)
+    assert [list(indices) for _ in range(2)] == [[0, 1, 2]] * 2
+
+
+@pytest.mark.parametrize(
+    ("loader", "settings", "message"),
+    [
+        (iter([1]), {}, "one-shot iterator"),
+        ([1], {}, "not a DataLoader"),
+        (DataLoader([1], sampler=iter([0])), {}, "sampler is a one-shot"),
+        (DataLoader([1]), {"budget_s": 0}, "budget_s must be"),
+        (DataLoader([1]), {"epochs": 0}, "epochs must be"),
+    ],
+)
+def test_bad_input(loader, settings, message):
+    with pytest.raises(ValueError, match=message):
+        loaderdiag.tune(loader, **settings)
+
+
+def test_a_broken_step_or_dataset_is_the_users_own_error():
+    with pytest.raises(ZeroDivisionError):
+        loaderdiag.tune(DataLoader(range(99)), lambda _: 1 / 0)
+    with pytest.raises(KeyError, match="no item 5"):
+        loaderdiag.tune(DataLoader(Items(99, helpers.fails_at_5), 8))
