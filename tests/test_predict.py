@@ -57,7 +57,7 @@ def test_a_run_without_workers_predicts_runs_with_them(report):
     finding = next(each for each in figures["findings"] if each["id"] == "too-few-workers")
     assert finding["saves_s"] == pytest.approx(32, rel=0.03)
     assert figures["what_if"][0]["speedup"] == pytest.approx(5, rel=0.07)
-    assert "What if (predicted)" in str(report)
+    assert "What if (predicted, roughly)" in str(report)
 
 
 def test_what_cannot_be_predicted_is_an_error(report):

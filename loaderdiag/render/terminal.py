@@ -183,7 +183,7 @@ def _other_loaders(summary: Summary) -> Table | None:
 
 def _what_if(summary: Summary) -> Table | None:
     return columns(
-        ("What if (predicted)", "samples/s", "speed"),
+        (words.what_if(summary), "samples/s", "speed"),
         (
             (
                 words.settings(row["settings"]),

@@ -76,6 +76,12 @@ def gain(summary: dict[str, Any]) -> str | None:
     return f"A perfect loader would save at most {saved} ({summary['max_speedup']:.2f}x the speed)."
 
 
+def what_if(summary: dict[str, Any]) -> str:
+    """A run without workers says nothing of what they cost to start and to hand over."""
+    is_rough = summary["loader"] and not summary["loader"]["workers"]
+    return f"What if (predicted{', roughly' if is_rough else ''})"
+
+
 def rate(samples_per_s: float | None) -> str:
     if samples_per_s is None:
         return NOT_MEASURED

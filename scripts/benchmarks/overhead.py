@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from gallery_cases.case import Items, image_folder
+from gallery_cases.case import Items, image_folder, scratch
 from torch.utils.data import DataLoader, IterableDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
@@ -25,7 +25,7 @@ _BLOCKS = 3
 
 
 def make_step(busy_ms, backward, device="cuda"):
-    """A small model, behind a kernel that runs for `busy_ms`."""
+    """A small model, behind a kernel or a loop that runs for `busy_ms`."""
     model = torch.nn.Linear(64, 8).to(device)
     cycles = round(busy_ms * _cycles_per_ms()) if busy_ms and device == "cuda" else 0
 
@@ -34,6 +34,10 @@ def make_step(busy_ms, backward, device="cuda"):
         x, y = x.to(device, non_blocking=True), y.to(device, non_blocking=True)
         if cycles:
             torch.cuda._sleep(cycles)
+        elif busy_ms:
+            until = time.perf_counter() + busy_ms / 1e3
+            while time.perf_counter() < until:
+                pass
         loss = torch.nn.functional.cross_entropy(model(x), y)
         if backward:
             loss.backward()
@@ -84,6 +88,10 @@ def _two_events(loader):
         events[0].record(stream)
 
 
+def _with_capture(loader):
+    return loaderdiag.wrap(loader, capture=scratch("capture"))
+
+
 def _ours(busy_ms, backward, steps, wrap, on="cuda"):
     """The two loops take turns step by step, so that both meet the same noise."""
     (_, step), bare = make_step(busy_ms, backward, on), make_loader((_BLOCKS + 1) * steps)
@@ -130,6 +138,7 @@ def gpu(repeats, wanted):
         "wrap": {"wrap": loaderdiag.wrap},
         "wrap, probes=False": {"wrap": partial(loaderdiag.wrap, probes=False)},
         "wrap, device='cuda'": {"wrap": partial(loaderdiag.wrap, device="cuda")},
+        "wrap, capture": {"wrap": _with_capture},
         "two bare events": {"wrap": _two_events},
     }
     contenders = {
@@ -145,7 +154,12 @@ def gpu(repeats, wanted):
 
 
 def cpu(repeats, wanted):
-    return interleave({"wrap": partial(_ours, 0, False, 1000, loaderdiag.wrap, on="cpu")}, repeats)
+    contenders = {
+        f"{length}: {way}": partial(_ours, *settings, wrap, on="cpu")
+        for length, settings in {"tiny": (0, False, 4000), "5 ms": (5, False, 200)}.items()
+        for way, wrap in {"wrap": loaderdiag.wrap, "wrap, capture": _with_capture}.items()
+    }
+    return interleave(contenders, repeats)
 
 
 def _tiny_item(index):

@@ -1,9 +1,12 @@
 """Causes in the hand-over from workers."""
 
+from unittest import mock
+
 import torch
 from torch.utils.data import DataLoader
 
 from gallery_cases.case import Items, Job, case
+from loaderdiag.record.probes import system
 
 
 @case("many-small-tensors", setting=True)
@@ -57,3 +60,23 @@ def ready_made_video_clips(fixed):
     frames = torch.zeros(32, 3, 360, 640, dtype=torch.uint8)
     loader = DataLoader(Items(100, lambda _: frames.clone()), None, num_workers=1)
     return Job(loader, 5, wrap={"prefetch": fixed})
+
+
+def dev_shm_with(free_bytes):
+    """What the probes are told is free. To fill the real one could harm other programs."""
+    return mock.patch.object(system, "shm_free_bytes", return_value=free_bytes)
+
+
+@case("shm-exhaustion")
+def image_batches_in_a_container(fixed):
+    image = torch.rand(3, 224, 224)
+    loader = DataLoader(Items(32 * 20, lambda _: image), 32, num_workers=2)
+    with dev_shm_with(64 << 20):
+        yield Job(loader, 40, wrap={"prefetch": fixed})
+
+
+@case("shm-exhaustion")
+def a_deep_queue_of_clips(fixed):
+    clips = Items(40, lambda _: torch.zeros(8, 3, 360, 640, dtype=torch.uint8))
+    with dev_shm_with(64 << 20):
+        yield Job(DataLoader(clips, None, num_workers=1, prefetch_factor=2 if fixed else 16), 30)

@@ -16,6 +16,7 @@ Seconds = NDArray[np.float64]
 
 # With the cores this busy, time off a core is taken to be a wait for one, if nothing else says.
 _SATURATED = 0.85
+_MOSTLY = 0.5
 
 
 @dataclass(frozen=True)
@@ -122,14 +123,18 @@ def _steps(books: Books, inside: Inside, cores: float) -> tuple[Seconds, Seconds
     mean_s = float(host_s.mean()) or 1
     cpu_s, thread_s, queued_s = (ns / 1e9 / max(loop.batches, 1) for ns in loop[1:])
     loading_s = inside.sampler_s + inside.pin_s
-    loading_s += 0 if books.trace.setup.num_workers else inside.making_s * inside.on_cpu
+    loading_s += (
+        inside.receive_s if books.trace.setup.num_workers else inside.making_s * inside.on_cpu
+    )
     cpu_s = max(cpu_s - loading_s, 0)
     if books.trace.setup.timing != "host":
         # Idle threads of the main process spin, but only the step's own needs a core.
         return host_s, device_s, min(cpu_s / mean_s, 1), 1
     queued_s *= max(thread_s - loading_s, 0) / (thread_s or 1)
     alone = max(1 - queued_s / mean_s, min(thread_s - loading_s, mean_s) / mean_s, 0.1)
-    busy = cpu_s / (mean_s * alone)
+    own, busy = (max(seconds, 0) / (mean_s * alone) for seconds in (thread_s - loading_s, cpu_s))
+    if own < _MOSTLY:  # other threads that run meanwhile are spinning, or are not the step's
+        busy = own
     return host_s * alone, np.zeros_like(device_s), min(busy, 1), float(np.clip(busy, 1, cores))
 
 

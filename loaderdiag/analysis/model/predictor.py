@@ -132,7 +132,10 @@ class Predictor:
             in_order=settings.in_order,
             making=list(map(Work, cpu_s.tolist(), wait_s.tolist())),
             step_on_host=[
-                Work(seconds * costs.step_on_cpu, seconds * (1 - costs.step_on_cpu) + host_copy_s)
+                Work(
+                    max(seconds * costs.step_on_cpu + way.release_s, 0),
+                    seconds * (1 - costs.step_on_cpu) + host_copy_s,
+                )
                 for seconds in host_s.tolist()
             ],
             step_on_device_s=(device_s + way.copy_s).tolist(),

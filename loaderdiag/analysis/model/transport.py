@@ -13,16 +13,19 @@ from loaderdiag.analysis.model.settings import Settings
 # Seconds for a byte:
 _COPY = 1 / 5e9
 _FRESH_SHARED = 1 / 1.3e9
+_UNMAP = 1 / 6e9
 _PIN = 1 / 3.2e9
 _UPLOAD_PINNED = 1 / 44e9
 _UPLOAD_PAGEABLE = 1 / 7e9
 # Seconds for a storage:
 _SHARE = 0.25e-3
-_RECEIVE = 0.35e-3
+_RECEIVE = 0.45e-3
 _STACK = 10e-6
 # Seconds for an item's field, and for a batch on each side of a queue:
 _STACK_ITEM = 0.5e-6
 _QUEUE = 0.15e-3
+# How many times these a machine may take.
+_SLOWEST_HOST = 2.5
 
 
 class Transport(NamedTuple):
@@ -34,6 +37,8 @@ class Transport(NamedTuple):
     pin_s: float
     # The device's idle time for the copy.
     copy_s: float
+    # What the step takes beyond the recorded one, since it frees the batch before.
+    release_s: float
 
 
 def transport(
@@ -47,7 +52,9 @@ def transport(
     if on_gpu and wanted.pin_memory and _path(wanted) != "ring":
         pin_s = inside.pin_s or inside.nbytes * _PIN
     copy_s = _copy_s(wanted, recorded, books) if on_gpu else 0
-    return Transport(items, collate_s, receive_s, pin_s, copy_s)
+    more_shared = (_path(wanted) == "queue") - (_path(recorded) == "queue")
+    release_s = 0 if on_gpu else more_shared * inside.nbytes * _UNMAP
+    return Transport(items, collate_s, receive_s, pin_s, copy_s, release_s)
 
 
 def _path(settings: Settings) -> str:
@@ -66,8 +73,9 @@ def _hand_over(
     elif path == _path(recorded) and path != "ring":
         return collate_s + costs.send_s, costs.receive_s
     elif by_default and _path(recorded) == "queue":  # it went into fresh shared memory
-        collate_s = max(collate_s - nbytes * _FRESH_SHARED - storages * _SHARE, 0)
-        collate_s = min(max(collate_s, stacking_s), costs.collate_s)
+        usual_s = nbytes * _FRESH_SHARED + storages * _SHARE
+        shared_s = min(collate_s * usual_s / (usual_s + stacking_s or 1), _SLOWEST_HOST * usual_s)
+        collate_s = min(max(collate_s - shared_s, stacking_s), costs.collate_s)
     if path == "direct":
         return collate_s, 0
     if path == "queue":

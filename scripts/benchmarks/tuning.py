@@ -1,0 +1,157 @@
+"""Predictions against measurements, and `tune` against a full grid and its peers."""
+
+import contextlib
+import importlib.util
+import io
+import statistics
+import time
+import warnings
+from functools import partial
+from itertools import product
+
+import torch
+
+import loaderdiag
+from benchmarks.measure import drained_clock, interleave
+from benchmarks.tuning_workloads import DEVICE, WORKLOADS
+from loaderdiag.device import host
+
+_EPOCHS = 2
+_LADDER = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+
+
+def _train(workload, loader, epochs):
+    start = drained_clock()
+    for _ in range(epochs):
+        for batch in loader:
+            workload.step(batch)
+    return epochs * len(workload.dataset) / (drained_clock() - start)
+
+
+def _speed(workload, epochs=_EPOCHS, prefetch=False, **settings):
+    loader = workload.loader(**settings)
+    if prefetch:
+        loader = loaderdiag.Prefetcher(loader, DEVICE or "cpu")
+    elif DEVICE:
+        loader = loaderdiag.wrap(loader, DEVICE, probes=False)
+    return {"samples/s": _train(workload, loader, epochs)}
+
+
+def _each_workload(wanted):
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    for name in filter(wanted, WORKLOADS):
+        workload = WORKLOADS[name]()
+        _speed(workload, 1, num_workers=2)
+        yield name, workload
+
+
+def predict(repeats, wanted):
+    """Each repeat predicts every count from one run of one epoch, with each basis."""
+    counts, rows, errors = [count for count in _LADDER if count <= 2 * host.cores()], {}, {}
+    for name, workload in _each_workload(wanted):
+
+        def look(workers, workload=workload):
+            loader = loaderdiag.wrap(workload.loader(num_workers=workers), DEVICE)
+            _train(workload, loader, 1)
+            report = loader.report()
+            return {n: report.predict(num_workers=n).samples_per_s for n in counts}
+
+        runs = {n: partial(_speed, workload, 1, num_workers=n) for n in counts}
+        looks = {f"from {workers}": partial(look, workers) for workers in (2, 0)}
+        samples = interleave(runs | looks, repeats)
+        for n in counts:
+            row = rows[f"{name}, {n} workers"] = dict(samples[n])
+            true = statistics.median(row["samples/s"])
+            for basis in looks:
+                column = f"error %, {basis} workers"
+                row[column] = [100 * (rate / true - 1) for rate in samples[basis][n]]
+                errors.setdefault(column, []).append(abs(statistics.median(row[column])))
+    for label, summary in (("median", statistics.median), ("worst", max)):
+        rows[f"{label} of these medians, unsigned"] = {
+            column: [summary(sizes)] for column, sizes in errors.items()
+        }
+    return rows
+
+
+def _grid():
+    counts = [count for count in (0, 1, 2, 4, 8, 16, 32, 64) if count <= max(2 * host.cores(), 8)]
+    both, pins = (False, True), (False, True)[: 1 + bool(DEVICE)]
+    for workers, ours, pin, factor, persist in product(counts, both, pins, (2, 4), both):
+        settings = {"num_workers": workers, "prefetch": ours, "pin_memory": pin}
+        if workers:
+            yield settings | {"prefetch_factor": factor, "persistent_workers": persist}
+        elif factor == 2 and not persist:
+            yield settings
+
+
+def _best_of_grid(workload):
+    return max(_grid(), key=lambda settings: _speed(workload, **settings)["samples/s"])
+
+
+def _ours(workload, budget_s):
+    with contextlib.redirect_stderr(io.StringIO()):
+        loader, settings = workload.loader(), {"budget_s": budget_s, "epochs": _EPOCHS}
+        result = loaderdiag.tune(loader, workload.step, device=DEVICE, **settings)
+    return {**result.best, "prefetch": result.prefetch}
+
+
+def _lightning(_):
+    from lightning.fabric.utilities import suggested_max_num_workers
+
+    return {"num_workers": suggested_max_num_workers(1)}
+
+
+def _loadtune(workload):
+    import loadtune
+    from torch.utils._pytree import tree_map
+
+    def step(_model, _optimizer, batch, device):
+        workload.step(tree_map(lambda tensor: tensor.to(device), batch))
+        return torch.zeros(())
+
+    def optimizer(model):
+        return torch.optim.SGD(model.parameters())
+
+    model, threads = partial(torch.nn.Linear, 1, 1), torch.get_num_threads()
+    parts = "", lambda: workload.dataset, model, step, optimizer, workload.batch_size
+    result = loadtune.tune(loadtune.Workload(*parts), fast=True, verbose=False)
+    torch.set_num_threads(threads)
+    knobs = result.best.knobs if result.speedup > 1 else loadtune.Knobs()
+    names = "num_workers", "prefetch_factor", "persistent_workers", "pin_memory"
+    return {name: getattr(knobs, name) for name in names}
+
+
+def _timed(search, *args):
+    start = time.monotonic()
+    return search(*args), time.monotonic() - start
+
+
+def tune(repeats, wanted):
+    """Every choice is measured afresh, the grid's too, since its winner was partly lucky."""
+    rows = {}
+    for name, workload in _each_workload(wanted):
+        grid = _timed(_best_of_grid, workload)
+        found = {"full grid": grid, "tune": _timed(_ours, workload, min(grid[1] / 5, 60))}
+        found["defaults"] = {"num_workers": 0}, None
+        if importlib.util.find_spec("lightning"):
+            found["Lightning"] = _lightning(workload), None
+        if importlib.util.find_spec("loadtune") and not workload.settings:
+            found["loadtune"] = _timed(_loadtune, workload)
+        runs = {way: partial(_speed, workload, **chosen) for way, (chosen, _) in found.items()}
+        samples = interleave(runs, repeats)
+        best = statistics.median(samples["full grid"]["samples/s"])
+        for way, (settings, search_s) in found.items():
+            changed = [key for key, value in settings.items() if value is True]
+            changed += [
+                f"factor {f}" for f in [settings.get("prefetch_factor")] if f not in (2, None)
+            ]
+            rows[f"{name}: {way}"] = {
+                "choice": [f"{settings['num_workers']} workers", *changed],
+                "% of the grid's best": [100 * rate / best for rate in samples[way]["samples/s"]],
+                "search s": [] if search_s is None else [search_s],
+            }
+    return rows
+
+
+_PREFIX = "" if DEVICE else "cpu-"
+BENCHMARKS = {f"{_PREFIX}predict": predict, f"{_PREFIX}tune": tune}

@@ -1,0 +1,102 @@
+"""The manual's code, run as written. Each page starts from the names that its reader would have."""
+
+import importlib.util
+import re
+import shlex
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import loaderdiag
+from tests.commands import ROOT, SCRIPTS, command, written
+from tests.helpers import in_a_child
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+TRAINERS = ("lightning", "transformers", "accelerate")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text("utf-8"), re.S)
+
+
+def readers_names():
+    model, criterion = torch.nn.Linear(8, 1), torch.nn.MSELoss()
+    optimizer, x, y = (
+        torch.optim.SGD(model.parameters(), 0.1),
+        torch.rand(200, 8),
+        torch.rand(200, 1),
+    )
+    loader = DataLoader(TensorDataset(x, y), 4)
+
+    def step(batch):
+        criterion(model(batch[0]), batch[1]).backward()
+        optimizer.step()
+
+    def train(_, batches):
+        for batch in batches:
+            step(batch)
+
+    return {**locals(), "loaderdiag": loaderdiag}
+
+
+def trainers_names():
+    import planted
+    import with_lightning
+    import with_transformers
+
+    rows = planted.Rows(4, 0)
+    return {
+        **{"module": with_lightning.Module(), "rows": rows, "text_model": planted.Model()},
+        **{"training": DataLoader(rows, 4), "validation": DataLoader(rows, 4)},
+        "arguments": with_transformers.build().args,
+    }
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a fork cannot use CUDA")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(SCRIPTS)
+    if page == "trainers.md" and not all(map(importlib.util.find_spec, TRAINERS)):
+        pytest.skip("needs the trainers")
+
+    def run():
+        names = readers_names() | (trainers_names() if page == "trainers.md" else {})
+        for block in blocks(page, "python"):
+            exec(block.replace('"cuda"', '"cpu"'), names)
+
+    in_a_child(run)
+
+
+def test_commands(tmp_path):
+    source = (
+        "import time, torch\n"
+        "for x in torch.utils.data.DataLoader(torch.rand(210)): time.sleep(0.005)"
+    )
+    written(tmp_path, source)
+    lines = [line for block in blocks("command-line.md", "sh") for line in block.splitlines()]
+    for words in map(shlex.split, lines):
+        if words[0] == "loaderdiag":  # test_run has torchrun
+            done = command(tmp_path, *words[1:])
+            assert (done.returncode, bool(done.stdout)) == (0, True), done.stderr
+    assert {"report.html", "timeline.png"} < {path.name for path in tmp_path.iterdir()}
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page].read_text("utf-8")):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), anchor
+
+
+def test_every_key_of_the_report_is_described():
+    text = PAGES["report.md"].read_text("utf-8")
+    assert [key for key in loaderdiag.wrap([]).report().to_dict() if f"`{key}`" not in text] == []
