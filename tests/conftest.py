@@ -15,9 +15,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+# Otherwise each of its workers imports torch anew.
+multiprocessing.set_forkserver_preload(["torch"])
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # many tests collect, and need not walk through every imported library
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -43,13 +43,13 @@ def readers_names():
 def trainers_names():
     import planted
     import with_lightning
-    import with_transformers
+    from transformers import TrainingArguments
 
     rows = planted.Rows(4, 0)
     return {
         **{"module": with_lightning.Module(), "rows": rows, "text_model": planted.Model()},
         **{"training": DataLoader(rows, 4), "validation": DataLoader(rows, 4)},
-        "arguments": with_transformers.build().args,
+        "arguments": TrainingArguments("out", report_to="none"),
     }
 
 

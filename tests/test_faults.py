@@ -212,7 +212,16 @@ def test_a_signal_at_any_moment_reaches_the_loop_and_spoils_nothing(sim, kind, n
     assert sent > 20
 
 
-def test_a_signal_during_a_garbage_collection_is_not_lost():
+@pytest.fixture
+def no_other_gc_callbacks():
+    """Hypothesis leaves one that is written in Python, and so loses such a signal itself."""
+    others, gc.callbacks[:] = gc.callbacks[:], []
+    gc.collect()
+    yield
+    gc.callbacks[:0] = others
+
+
+def test_a_signal_during_a_garbage_collection_is_not_lost(no_other_gc_callbacks):
     # No Python code runs between the signal and the end of the collection.
     send = partial(ctypes.PyDLL(None).kill, os.getpid(), int(signal.SIGINT))
     cycle = type("Cycle", (), {"__del__": staticmethod(send)})()

@@ -58,6 +58,14 @@ def test_nothing_beats_what_you_have():
     assert str(result).startswith("Nothing beats what you have.")
 
 
+def test_workers_that_take_long_to_start_do_not_use_up_the_budget(monkeypatch):
+    fork = os.fork
+    monkeypatch.setattr(os, "fork", lambda: time.sleep(0.15) or fork())
+    result = loaderdiag.tune(DataLoader(Items(100_000, slow), 2), budget_s=10, epochs=1)
+    assert 2 <= result.best["num_workers"] <= 8
+    assert "or more workers may be faster" in " ".join(str(result).split())
+
+
 def test_a_budget_too_short_concludes_nothing():
     result = loaderdiag.tune(DataLoader(Items(999, slow), 8), budget_s=0.3)
     assert result.best["num_workers"] == 0
@@ -90,12 +98,12 @@ def test_a_loader_that_hangs_without_workers_is_left(impatient):
 def test_ctrl_c_returns_the_best_so_far(monkeypatch):
     run, started = trials.Trials.run, []
 
-    def counting(self, *args, **kwargs):
-        started.append(args)
-        return run(self, *args, **kwargs)
+    def counting(self, candidate, plan, probes=False):
+        started.extend([] if probes else [candidate])
+        return run(self, candidate, plan, probes)
 
     def step(_):
-        if len(started) == 5:
+        if len(started) == 3:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(trials.Trials, "run", counting)

@@ -22,6 +22,8 @@ from loaderdiag.tuning.trials import Failed, Plan, Trials
 ENDLESS = 1_000_000
 # Shares of the budget: the first measurement, one trial's steady part, and trying new settings.
 _FIRST, _TRIAL, _EXPLORING = 0.06, 0.015, 0.6
+# The most that a trial may take for the sake of its many workers, and how many are never too many.
+_DEAREST, _FEW_WORKERS = 0.15, 4
 _MOST_STEPS = 2000
 _LEAST_PATIENCE_S = 3
 # The shares of free memory and of free /dev/shm that batches and workers may take.
@@ -44,6 +46,7 @@ class Tuner:
         self._deadline_ns = self._start_ns + round(budget_s * 1e9)
         self._longest = _MOST_STEPS
         self._took_s: dict[Candidate, float] = {}
+        self._too_dear: set[int] = set()
 
     @property
     def elapsed_s(self) -> float:
@@ -62,12 +65,14 @@ class Tuner:
         )
         most = self._most_workers()
         self._begin_search(first, most)
-        if second := self._second_look():
-            self._begin_search(second, most)
+        for take_look in (self._look_at_a_few_workers, self._warm_up):
+            if look := take_look():
+                self._begin_search(look, most)
         search = self.search
         assert search is not None
         while candidate := search.next(self.elapsed_s < _EXPLORING * self.budget_s, self._fits):
             self._try(search, candidate)
+        self._note_what_was_too_dear(search.choice()[0])
 
     def _first_look(self) -> Analysis | None:
         """The user's own settings, or failing that the plainest."""
@@ -115,11 +120,13 @@ class Tuner:
         assert look.predictor is not None
         self._model, inside, ranks = look.predictor, look.inside, host.ranks_on_node()
         counts = {0, 1, self.own.workers, *what_if.worker_counts(self._model)}
+        counts = {count for count in counts if count <= min(most_workers, self.steps)}
+        self._too_dear = self._too_dear_among(counts)
         forks = facts.start_method(self.trials.loader) == "fork"
         private = [sample.private_bytes or 0 for sample in inside.probed.processes]
         shm_bytes = system.shm_free_bytes()
         space = Space(
-            worker_counts=sorted(n for n in counts if n <= min(most_workers, self.steps)),
+            worker_counts=sorted(counts - self._too_dear),
             can_pin=look.books.trace.setup.timing == "events",
             can_persist=self.epochs > 1 and self.steps != ENDLESS,
             workers_have_threads=self._model.costs.making_threads > 1,
@@ -131,8 +138,36 @@ class Tuner:
         self.search = Search(self.own, space, self.predicted_s)
         self.search.failures = self.failures
 
-    def _second_look(self) -> Analysis | None:
-        """Measures what workers cost, and warms the data if all trials are to read the same."""
+    def _too_dear_among(self, counts: set[int]) -> set[int]:
+        """Worker counts whose trials would leave no time to repeat them or to try others."""
+        candidates = (self.own.changed(num_workers=count) for count in counts)
+        trial_s = {
+            each.workers: self._expected_s(each, min(projection.least_steps(each), self.steps))
+            for each in candidates
+        }
+        limit_s = max(_DEAREST * self.budget_s, 1.5 * min(trial_s.values()))
+        safe = max(_FEW_WORKERS, self.own.workers)
+        return {count for count in counts if count > safe and trial_s[count] > limit_s}
+
+    def _note_what_was_too_dear(self, choice: Candidate) -> None:
+        rivals = (choice.changed(num_workers=count) for count in self._too_dear)
+        if any(self.predicted_s(each) * (1 + EQUAL) < self.predicted_s(choice) for each in rivals):
+            self.notes.append(
+                f"{min(self._too_dear)} or more workers may be faster. Trying them takes a larger "
+                "budget."
+            )
+
+    def _look_at_a_few_workers(self) -> Analysis | None:
+        """Learns what a worker costs to start before starting many."""
+        assert self.search is not None
+        guess = self.search.first_guess()
+        if self._model.recorded.num_workers or guess.workers <= _FEW_WORKERS:
+            return None
+        few = guess.changed(num_workers=_FEW_WORKERS)
+        return self._look(few, min(projection.least_steps(few), self.steps), "measuring")
+
+    def _warm_up(self) -> Analysis | None:
+        """Measures the best guess, and warms the data if all trials are to read the same."""
         assert self.search is not None
         guess = self.search.first_guess()
         if not guess.workers and self.search.space.allows(trial := guess.changed(num_workers=1)):
@@ -144,12 +179,16 @@ class Tuner:
             least = max(map(projection.least_steps, (larger, self.own)))
             steps = self._longest = min(max(steps, least), self.steps)
             self.trials.indices.fix(steps)
-        guess = guess.changed(persistent_workers=False)
-        self._say(guess, "warming up")
+        return self._look(guess, steps, "warming up")
+
+    def _look(self, candidate: Candidate, steps: int, purpose: str) -> Analysis | None:
+        """A trial with probes, if the model can use it."""
+        candidate = candidate.changed(persistent_workers=False)
+        self._say(candidate, purpose)
         try:
-            look = self.trials.run(guess, self._plan(guess, steps), probes=True)
+            look = self.trials.run(candidate, self._plan(candidate, steps), probes=True)
         except Failed as failure:
-            self._fail(guess, failure)
+            self._fail(candidate, failure)
             return None
         return look if look.predictor and look.predictor.fits else None
 
