@@ -1,6 +1,7 @@
 """What the loader's copy has in place of the user's dataset, sampler and hooks."""
 
 from collections.abc import Callable, Iterator
+from itertools import count, repeat
 from operator import length_hint
 from typing import Any
 
@@ -40,18 +41,8 @@ class BatchedItems(Items):
 class Stream(_StandIn, IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         self._probe.restart_stream()
-        return _StreamItems(self._probe, iter(self._probe.dataset))
-
-
-class _StreamItems(Iterator[Any]):
-    """Not a generator, which an exception would end."""
-
-    def __init__(self, probe: Probe, items: Iterator[Any]) -> None:
-        self._load, self._items, self._position = probe.load_next, items, -1
-
-    def __next__(self) -> Any:
-        self._position += 1
-        return self._load(self._items, self._position)
+        # Not a generator, which an exception would end.
+        return map(self._probe.load_next, repeat(iter(self._probe.dataset)), count())
 
 
 class Sampler:
