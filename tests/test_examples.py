@@ -2,18 +2,19 @@
 
 import pytest
 import torch
-from examples import decode_on_gpu, normalise_on_gpu
+from examples import decode_on_gpu, normalise_on_gpu, s6_compare
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.transforms.v2 import functional
 
-pytestmark = pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+anywhere = pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def normalised(pixels):
     return functional.normalize(pixels / 255, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
 
+@anywhere
 def test_uint8_images_are_normalised_on_the_device(target):
     pixels = torch.randint(256, (200, 3, 16, 16), dtype=torch.uint8)
     batches = list(normalise_on_gpu.prefetcher(TensorDataset(pixels, torch.arange(200)), target))
@@ -23,6 +24,7 @@ def test_uint8_images_are_normalised_on_the_device(target):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="torchvision 0.19 decodes one at a time")
+@anywhere
 def test_jpeg_bytes_are_decoded_on_the_device(target, tmp_path):
     colours = torch.randint(256, (24, 3), generator=torch.manual_seed(0))
     for label, colour in enumerate(colours.tolist()):
@@ -37,3 +39,10 @@ def test_jpeg_bytes_are_decoded_on_the_device(target, tmp_path):
         assert (images.device.type, labels.device.type) == (target, target)
         expected = normalised(colours[labels.cpu(), :, None, None].expand(4, 3, 224, 224))
         torch.testing.assert_close(images.cpu(), expected, atol=0.08, rtol=0)
+
+
+def test_two_batch_sizes_are_compared_by_samples(capfd):
+    s6_compare.main()
+    printed = " ".join(capfd.readouterr().out.split())
+    assert "samples 6,400 25,600 steps 200 200" in printed
+    assert "the batch size went from 32 to 128" in printed

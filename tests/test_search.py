@@ -44,6 +44,13 @@ def test_measurement_overrules_a_wrong_model():
     assert searched(0, predict=lambda each: max(4 / (each.workers or 0.9), 2)) == (4, "faster")
 
 
+def test_workers_that_pay_only_with_the_prefetcher_are_tried():
+    def machine(with_both_s):
+        return lambda each: (with_both_s if each.settings.prefetch else 20) if each.workers else 4
+
+    assert searched(0, truth=machine(3), predict=machine(4.2)) == (1, "faster")
+
+
 def test_noise_is_seldom_taken_for_a_gain():
     outcomes = [searched(4, noise=0.1, seed=seed)[1] for seed in range(100)]
     assert outcomes.count("faster") <= 10

@@ -64,7 +64,7 @@ def of_job(job: Job, window: range | None) -> dict[str, Any]:
 
 def _first_view(books: Books) -> range:
     """The picture's window, widened within its epoch."""
-    window = timeline._typical_window(books)
+    window = timeline.typical_window(books)
     rows = np.arange(window.start - _FIRST_VIEW_MARGIN, window.stop + _FIRST_VIEW_MARGIN)
     rows = rows[(rows >= 0) & (rows < len(books.steps))]
     alike = books.steps["epoch"][rows] == books.steps["epoch"][window.start]

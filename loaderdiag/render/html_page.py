@@ -30,7 +30,7 @@ def render(job: Job, window: range | None) -> str:
     return environment.get_template("report.html").render(
         summary=summary,
         parts=_parts(summary),
-        details=list(terminal._details(summary)),
+        details=list(terminal.details(summary)),
         costs=_costs(summary["loader"]) if summary["loader"] else [],
         ranks=_ranks(summary),
         timeline=html_packing.pack(html_data.of_job(job, window)) if has_steps else None,

@@ -57,7 +57,7 @@ def renderable(summary: Summary, bar: str = "#") -> RenderableType:
     return spaced(
         _opening(summary),
         _breakdown(summary, bar),
-        labelled(_details(summary)),
+        labelled(details(summary)),
         _sections(summary),
         _ranks(summary),
         _other_loaders(summary),
@@ -95,7 +95,7 @@ def _breakdown(summary: Summary, bar: str) -> Table | None:
     return table
 
 
-def _details(summary: Summary) -> Iterator[tuple[str, str]]:
+def details(summary: Summary) -> Iterator[tuple[str, str]]:
     if waits := summary["wait_percentiles_s"]:
         spread = ", ".join(f"{name} {duration(waits[name])}" for name in ("p50", "p90", "p99"))
         yield "Host wait", f"{duration(summary['host_wait_s'])} in all; a step: {spread}"

@@ -44,7 +44,7 @@ def draw(job: Job, window: range | None) -> Figure:
 
     _draw_epochs(top, summary["epochs"])
     if len(books.steps):
-        window = window or _typical_window(books)
+        window = window or typical_window(books)
         _draw_stalls(middle, books, window)
         lanes.draw(bottom, books, inside, window)
         if by_rank:
@@ -151,7 +151,7 @@ def _draw_stalls(axes: Axes, books: Books, window: range) -> None:
     )
 
 
-def _typical_window(books: Books) -> range:
+def typical_window(books: Books) -> range:
     """A few steps of one epoch, around a stall that is large but not a freak."""
     candidates = np.flatnonzero(books.is_steady & ~books.is_first)
     if not len(candidates):

@@ -14,7 +14,7 @@ from loaderdiag.tuning.space import Candidate, Space
 EQUAL = 0.03
 _MATTERS = 0.05
 _MAX_CANDIDATES = 10
-_MAX_REPEATS = 5
+_MAX_REPEATS = 8
 # The spread between repeats: a guess until there are some, and the least that is believed.
 _GUESSED_SPREAD, _LEAST_SPREAD = 0.08, 0.01
 # Student's t for a 90% interval, by degrees of freedom from 1.
@@ -86,7 +86,7 @@ class Search:
         """Neighbours that may be faster, then those that may be as fast for less."""
         pick = self._pick()
         wanted = {}
-        for each in self.space.neighbours(pick):
+        for each in self._around(pick):
             gain = log(self._predict(pick) / self._predict(each))
             # The model knows least about threads, and about what limits a loop that still waits.
             untested = pick in self.starved and (
@@ -98,6 +98,14 @@ class Search:
             if not self._is_tried(each) and (gain > EQUAL or saves or (untested and gain > -0.2)):
                 wanted[each] = gain + each.one_thread
         return sorted(wanted, key=wanted.__getitem__, reverse=True)
+
+    def _around(self, pick: Candidate) -> list[Candidate]:
+        """Workers may pay only together with a switch, such as the prefetcher."""
+        near = self.space.neighbours(pick)
+        if not pick.workers and (first := next((c for c in near if c.workers), None)):
+            choices = [c for c in self.space.main_choices(pick) if c.workers == first.workers]
+            near.append(_cheapest_of_the_best(choices, self._predict))
+        return near
 
     def _undecided(self) -> list[Candidate]:
         """The least repeated first, so that they take turns."""

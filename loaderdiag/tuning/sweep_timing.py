@@ -19,8 +19,8 @@ _MAX_LONE_STEPS = 25
 _ROUNDS = 5
 _ROUND_S = 0.12
 _MAX_STEPS_A_ROUND = 400
-_TURNS = 15
-_TURN_S = 0.03
+# Short turns, and as many as give each size `_IN_TURNS_S`.
+_TURN_S, _IN_TURNS_S, _MIN_TURNS = 0.008, 0.45, 15
 # NVML averages over 200 ms and is updated as often, so a reading can reach back twice that.
 _UTILIZATION_WINDOW_S = 0.4
 
@@ -57,7 +57,9 @@ class StepTimer:
 
     def measure_in_turns(self, points: list[Point], batches: list[Any]) -> list[Point]:
         """A host's speed drifts over seconds. Sizes that take turns all feel that alike."""
-        turns = [list(map(self._turn, points, batches)) for _ in range(_TURNS)]
+        turn_s = max(_TURN_S, median(point.step_s for point in points))
+        count = max(round(_IN_TURNS_S / turn_s), _MIN_TURNS)
+        turns = [list(map(self._turn, points, batches)) for _ in range(count)]
         again = []
         for index, point in enumerate(points):
             latency_s, step_s = map(_trimmed_mean, zip(*(t[index] for t in turns), strict=True))

@@ -11,8 +11,10 @@ import loaderdiag
 from benchmarks import models
 from benchmarks.measure import drained_clock, interleave
 
-TURNS = 7
-TURN_S = 0.04
+# Turns are short, since a shared host changes its speed within a second.
+TURN_S = 0.008
+LEAST_TURNS = 7
+SWEEP_S = 20
 
 
 def _dense_steps_s(step, batches):
@@ -27,8 +29,11 @@ def _dense_steps_s(step, batches):
     for size in batches:
         timed(size, 2)
     steps = {size: math.ceil(TURN_S / timed(size, 1)) for size in batches}
-    turns = [{size: timed(size, steps[size]) for size in batches} for _ in range(TURNS)]
-    return {size: statistics.fmean(sorted(t[size] for t in turns)[1:-1]) for size in batches}
+    turns, end = [], drained_clock() + SWEEP_S
+    while len(turns) < LEAST_TURNS or drained_clock() < end:
+        turns.append({size: timed(size, steps[size]) for size in batches})
+    cut = len(turns) // 7
+    return {size: statistics.fmean(sorted(t[size] for t in turns)[cut:-cut]) for size in batches}
 
 
 def _compare(step, make, device, largest):

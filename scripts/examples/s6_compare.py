@@ -11,14 +11,15 @@ from torch.utils.data import DataLoader, TensorDataset
 import loaderdiag
 
 STEPS = 200
+SIZES = 32, 128
 
 
 def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4))).to(device)
     with tempfile.TemporaryDirectory() as folder:
-        paths = [str(Path(folder, f"batch-{size}.json")) for size in (4, 16)]
-        for size, path in zip((4, 16), paths, strict=True):
+        paths = [str(Path(folder, f"batch-{size}.json")) for size in SIZES]
+        for size, path in zip(SIZES, paths, strict=True):
             rows = TensorDataset(torch.rand(STEPS * size, 256))
             loader = loaderdiag.wrap(DataLoader(rows, size), device)
             for (x,) in loader:
