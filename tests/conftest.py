@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import signal
 import threading
 
 import pytest
@@ -15,6 +16,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+# A shell's background job ignores Ctrl-C, and so would the programs that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Otherwise each of its workers imports torch anew.
 multiprocessing.set_forkserver_preload(["torch"])
 

@@ -1,7 +1,5 @@
 import dataclasses
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -9,6 +7,7 @@ from torch.utils.data import DataLoader
 
 import loaderdiag
 from loaderdiag.render import html_data, html_packing, words
+from tests import commands
 from tests.helpers import Items, slow_batches
 from tests.test_perfetto import HOSTILE, SHOWN, WORKERS, item_of, made_up, report_of
 
@@ -263,5 +262,5 @@ def test_a_capture_is_saved_without_torch(clock, tmp_path):
         "import sys, loaderdiag; sys.modules['torch'] = None; report = loaderdiag.load('.');"
         "report.save('r.html'); report.save('r.trace.json')"
     )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert commands.finish(commands.start(tmp_path, "-c", script)).returncode == 0
     assert (tmp_path / "r.html").read_text().startswith("<!doctype html>")

@@ -1,6 +1,7 @@
 """What the probes see, with real workers, and that nobody sees them."""
 
 import collections.abc
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -211,6 +212,34 @@ def test_a_debugger_keeps_its_trace_function():
     assert seen == [True] * 4
 
 
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("sends_from_a_thread", [False, True])
+def test_a_dataset_may_abandon_a_stuck_thread(sends_from_a_thread):
+    """As libraries for time-outs do. Python 3.11 cannot trace until that thread wakes."""
+
+    def count():
+        stuck = threading.Thread(target=time.sleep, args=[999], daemon=True)
+        stuck.start()
+        time.sleep(0.05)
+
+        def send():
+            ident, error = ctypes.c_ulong(stuck.ident), ctypes.py_object(SystemExit)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
+
+        def item(index):
+            if index == 1 and sends_from_a_thread:
+                (sender := threading.Thread(target=send)).start()
+                sender.join()
+            elif index == 1:
+                send()
+            time.sleep(0.11)
+            return helpers.identity(index)
+
+        return list(loaderdiag.wrap(DataLoader(Items(5, item), None)))
+
+    assert helpers.in_a_child(count) == [0, 1, 2, 3, 4]
+
+
 def test_a_fault_in_a_probe_warns_once_and_the_batches_still_come(monkeypatch):
     monkeypatch.setattr(contents, "describe", None)
     with pytest.warns(LoaderdiagWarning, match="TypeError") as caught:
@@ -255,7 +284,8 @@ def test_a_dead_workers_last_item_is_told_beside_torchs_error():
             os.kill(os.getpid(), signal.SIGKILL)
         return index
 
-    bare = DataLoader(Items(6, dies_at_3), num_workers=1, multiprocessing_context="fork")
+    # No tensors: torch raises EOFError instead if the worker dies while it hands one over.
+    bare = helpers.forked(Items(6, dies_at_3), num_workers=1, collate_fn=list)
     with (
         pytest.warns(LoaderdiagWarning, match="exit code -9 while loading item 3"),
         loaderdiag.wrap(bare) as loader,

@@ -87,6 +87,15 @@ def test_the_report_comes_after_an_error_and_goes_where_it_was_told(tmp_path):
     assert (tmp_path / "r.html").exists()
 
 
+def test_the_report_is_saved_when_nobody_reads_it(tmp_path):
+    name = written(tmp_path, LOOP + "list(loader)")
+    process = start(tmp_path, "-m", "loaderdiag", "run", "-o", "r.json", name)
+    process.stdout.close()
+    with process:
+        assert (process.stderr.read(), process.wait()) == ("", 0)
+    assert saved(tmp_path)["steps"] == 20
+
+
 def test_the_report_comes_after_ctrl_c(tmp_path):
     source = LOOP + "for _ in loader: print(flush=True); input()"
     process = start(tmp_path, "-m", "loaderdiag", "run", written(tmp_path, source))
@@ -102,16 +111,20 @@ def test_the_report_comes_after_ctrl_c(tmp_path):
     "loop",
     [
         "while True:\n  try: list(loader)\n  except Exception: pass",
-        "import threading, time\n"
+        "import signal, threading, time\n"
+        "signal.signal(signal.SIGINT, signal.SIG_IGN)\n"
         "threading.Thread(target=list, args=[loader], daemon=True).start()\n"
         "while True: time.sleep(0.01)",
+        "import threading\n"
+        "def train():\n  while True: list(loader)\n"
+        "thread = threading.Thread(target=train); thread.start(); thread.join()",
     ],
-    ids=["main", "thread"],
+    ids=["main", "thread", "joined thread"],
 )
 def test_max_steps_ends_an_endless_script(tmp_path, loop):
     done = command(tmp_path, "run", "--max-steps=15", "-or.json", written(tmp_path, LOOP + loop))
     assert (done.returncode, done.stderr) == (0, "")
-    assert saved(tmp_path)["steps"] in ((15,) if loop.startswith("while") else range(15, 21))
+    assert saved(tmp_path)["steps"] == 15
 
 
 def test_each_loader_is_found_once_and_named_by_its_line(tmp_path):

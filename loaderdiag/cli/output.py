@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -41,6 +42,14 @@ def checked(names: list[str], suffixes: tuple[str, ...]) -> list[Path]:
 def show(result: Report | str, stream: TextIO) -> None:
     """On the error stream if a script has closed `stream`."""
     stream = sys.stderr if stream.closed else stream
+    try:
+        _print(result, stream)
+    except BrokenPipeError:  # as after `| head`. The files are still to be saved.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def _print(result: Report | str, stream: TextIO) -> None:
     if stream.isatty() and not isinstance(result, str):
         from rich.console import Console
 

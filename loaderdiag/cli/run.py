@@ -63,6 +63,8 @@ def run(args: argparse.Namespace) -> int:
     session = Session(checked_folder(folder) if folder else None, args.max_steps and limit)
     earlier, stream = set(session.folder.iterdir() if session.folder else ()), sys.stdout
     hooks.install(session, args.prefetch, args.device)
+    if args.max_steps:
+        program.allow_stopping()
     program.run()
     is_whole = os.getpid() != program.pid or _conclude(session, earlier, paths, stream, program)
     return program.exit_code() or 2 * (not is_whole)

@@ -8,6 +8,7 @@ import io
 import os
 import pkgutil
 import runpy
+import signal
 import sys
 import threading
 from importlib.machinery import SourceFileLoader
@@ -18,6 +19,8 @@ from loaderdiag.errors import PACKAGE_FOLDER
 
 # The options before the script that take no value.
 _SWITCHES = ("-h", "--help", "--prefetch")
+# Not SIGINT, which a job in the background ignores and a script may handle. Windows lacks it.
+_WAKE = getattr(signal, "SIGURG", None)
 
 NO_LOADER = (
     "No DataLoader was looped over in this process. If the script starts its own processes, start "
@@ -61,7 +64,7 @@ class Script:
         if self._path is not None and not os.path.exists(self._path):
             raise FileNotFoundError(f"There is no script '{self._path}'.")
         self._error: BaseException | None = None
-        self._was_interrupted = False
+        self._is_stopping = self._has_ended = False
         self.pid = os.getpid()
 
     @property
@@ -69,13 +72,26 @@ class Script:
         error = self._error
         return error is None or (isinstance(error, SystemExit) and error.code in (0, None))
 
+    def allow_stopping(self) -> None:
+        if _WAKE is not None:
+            signal.signal(_WAKE, self._wake)
+
     def stop(self) -> None:
         """From inside the script, on any of its threads."""
-        if threading.current_thread() is threading.main_thread():
+        main = threading.main_thread()
+        if threading.current_thread() is main:
             raise _Enough
-        if not self._was_interrupted:  # the loop would wait for ever for a thread that had ended
-            self._was_interrupted = True
+        is_first, self._is_stopping = not self._is_stopping, True
+        if _WAKE is not None:
+            if is_first:
+                signal.pthread_kill(main.ident or 0, _WAKE)
+            raise SystemExit
+        if is_first:  # this wakes nobody, so the thread must go on giving batches
             _thread.interrupt_main()
+
+    def _wake(self, *_: object) -> None:
+        if self._is_stopping and not self._has_ended:
+            raise _Enough
 
     def run(self) -> None:
         """Prints the traceback of what the script raises, and waits for its threads."""
@@ -87,13 +103,15 @@ class Script:
         try:
             self._execute(vars(main))
         except BaseException as error:
-            by_us = isinstance(error, KeyboardInterrupt if self._was_interrupted else _Enough)
+            ours = (_Enough, KeyboardInterrupt) if self._is_stopping else _Enough
+            by_us = isinstance(error, ours)
             self._error = None if by_us else error
             if not (by_us or isinstance(error, SystemExit)):
                 sys.excepthook(type(error), _without_our_frames(error), error.__traceback__)
         if any(not t.daemon for t in threading.enumerate() if t is not threading.current_thread()):
-            with contextlib.suppress(KeyboardInterrupt):
+            with contextlib.suppress(KeyboardInterrupt, _Enough):
                 threading._shutdown()  # type: ignore[attr-defined]
+        self._has_ended = True
 
     def exit_code(self) -> int:
         if isinstance(self._error, SystemExit | KeyboardInterrupt):

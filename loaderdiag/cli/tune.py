@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
             program.stop()
 
     hooks.install(Session(before_next=watch))
+    program.allow_stopping()
     program.run()
     if not program.succeeded or os.getpid() != program.pid:
         return program.exit_code()

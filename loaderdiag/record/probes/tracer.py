@@ -4,8 +4,10 @@ A thread that samples stacks sees only the moments at which the GIL is given up,
 can interrupt the user's system calls. Tracing a small sample of items has neither fault.
 """
 
+import ctypes
 import linecache
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -23,6 +25,12 @@ _EVENT_NS = 300
 EVENT_COST_NS = 1500
 _MAX_LINES_A_FRAME = 400
 _MAX_EVENTS = 30_000
+
+# Python 3.11 spins in traced code for as long as an exception that was sent to another thread is
+# undelivered, which libraries for time-outs cause. They start a thread, and then look up this call.
+_SPINS = sys.version_info[:2] == (3, 11)
+_SENDER = "PyThreadState_SetAsyncExc"
+_PRELUDES = {"start": threading.__file__, "__getattr__": ctypes.__file__} if _SPINS else {}
 
 # The user's code and line, the library call under it, and the transform.
 _Where = tuple[CodeType | None, int, str | None, str | None]
@@ -44,6 +52,8 @@ class Tracer:
         self.usable = True
 
     def run(self, stage: str, function: Callable[[Any], Any], argument: Any) -> Any:
+        if _SPINS and _SENDER in vars(ctypes.pythonapi):
+            self.usable = False
         if not self.usable or sys.gettrace() is not None:  # a debugger, or coverage
             return function(argument)
         self._stage, self._where, self._stack = stage, _NOWHERE, []
@@ -90,9 +100,9 @@ class Tracer:
 
     def _enter(self, frame: FrameType) -> Any:
         self.events += 1
-        if self.events > self._limit:
-            return self._stop()
         code = frame.f_code
+        if self.events > self._limit or _PRELUDES.get(code.co_name) == code.co_filename:
+            return self._stop()
         is_users = self._is_users.get(code)
         if is_users is None:
             if "_dynamo" in code.co_filename:  # it would try to compile these handlers
