@@ -3,6 +3,7 @@
 import importlib.util
 import re
 import shlex
+import time
 
 import pytest
 import torch
@@ -32,6 +33,7 @@ def readers_names():
     def step(batch):
         criterion(model(batch[0]), batch[1]).backward()
         optimizer.step()
+        time.sleep(0.02)  # or noise on a busy machine would be most of the run
 
     def train(_, batches):
         for batch in batches:

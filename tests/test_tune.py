@@ -125,8 +125,9 @@ class Rows(IterableDataset):
 
 
 @pytest.mark.parametrize("shards", [False, True])
-def test_more_workers_are_tried_only_on_a_stream_that_shards_itself(shards):
-    result = loaderdiag.tune(DataLoader(Rows(shards), 2), budget_s=10)
+def test_more_workers_are_tried_only_on_a_stream_that_shards_itself(monkeypatch, shards):
+    monkeypatch.setattr(tuner.what_if, "worker_counts", lambda _: [1, 2, 3])
+    result = loaderdiag.tune(DataLoader(Rows(shards), 2), budget_s=25)
     assert (max(trial["settings"]["num_workers"] for trial in result.trials) > 1) == shards
     assert ("would yield the same items" in " ".join(str(result).split())) != shards
 

@@ -145,7 +145,7 @@ class Tuner:
             each.workers: self._expected_s(each, min(projection.least_steps(each), self.steps))
             for each in candidates
         }
-        limit_s = max(_DEAREST * self.budget_s, 1.5 * min(trial_s.values()))
+        limit_s = max(_DEAREST * (self.budget_s - self.elapsed_s), 1.5 * min(trial_s.values()))
         safe = max(_FEW_WORKERS, self.own.workers)
         return {count for count in counts if count > safe and trial_s[count] > limit_s}
 
