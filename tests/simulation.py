@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from loaderdiag.device.layout import Layout
 from loaderdiag.device.marks import DeviceClock
 
 MS = 1_000_000
@@ -174,6 +175,12 @@ class SimulatedGpu:
 
     def empty_pinned(self, layout):
         return layout.empty()
+
+    def empty_like(self, tensor):
+        return self.empty(Layout.like(tensor))
+
+    def pinned_like(self, tensor):
+        return torch.empty_like(tensor)
 
     def is_pinned(self, tensor):
         return any(tensor is pinned for pinned in self._pinned)

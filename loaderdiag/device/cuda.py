@@ -100,6 +100,14 @@ class Gpu:
         with torch.cuda.device(self._index):
             return layout.empty(pinned=True)
 
+    def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(tensor, device=self.device)
+
+    def pinned_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        if torch._C._cuda_getDevice() == self._index:
+            return torch.empty_like(tensor, device="cpu", pin_memory=True)
+        return self.empty_pinned(Layout.like(tensor))
+
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         return tensor.is_pinned()
 

@@ -30,6 +30,8 @@ _SMALL_BYTES = 128 << 10
 _FEW = 5
 
 _Copies = list[tuple[torch.Tensor, torch.Tensor]]
+# Targets, and where in an arena their sources lie.
+_Placed = list[tuple[torch.Tensor, Layout]]
 
 
 class Transfer(Parcel):
@@ -47,34 +49,27 @@ class Transfer(Parcel):
 
     def ship(self, sources: list[torch.Tensor]) -> list[torch.Tensor]:
         """Start copying host tensors, pinning those that need it. Returns their targets."""
-        gpu = self.gpu
+        gpu, are_few = self.gpu, len(sources) < _FEW
         # A small tensor is cheaper to stage than to copy alone among many, or to wait for.
-        direct_from = 0 if self._stable and len(sources) < _FEW else _SMALL_BYTES
-        targets: list[torch.Tensor] = []
+        direct_from = 0 if self._stable and are_few else _SMALL_BYTES
+        targets = list(map(gpu.empty_like, sources))
+        self._in_use += targets
         uploads: _Copies = []
-        staged: list[tuple[torch.Tensor, Layout, torch.Tensor]] = []
-        staged_bytes = 0
-        for source in sources:
-            layout = Layout.like(source, staged_bytes)
-            targets.append(target := self._allocate(layout))
-            self.nbytes += layout.nbytes
-            if (
-                layout.nbytes >= direct_from
-                and lies_as(source, layout.stride)
-                and gpu.is_pinned(source)
-            ):
+        bundled: _Copies = []
+        for target, source in zip(targets, sources, strict=True):
+            nbytes = source.nbytes
+            self.nbytes += nbytes
+            if nbytes >= direct_from and lies_as(source, target.stride()) and gpu.is_pinned(source):
                 uploads.append((target, source))
                 self.reads_source |= not self._stable
+            elif are_few:
+                uploads.append((target, fill(gpu.pinned_like(source), source)))
             else:
-                staged.append((target, layout, source))
-                staged_bytes = layout.end
-        if not staged:
+                bundled.append((target, source))
+        if bundled:
+            self._start_from(*self._stage(bundled), uploads)
+        else:
             self._start(uploads)
-            return targets
-        arena = Arena(gpu.empty_pinned(Layout.of_bytes(staged_bytes)))
-        for _, layout, source in staged:
-            fill(arena.view(layout), source)
-        self._start_from(arena, [(target, layout) for target, layout, _ in staged], uploads)
         return targets
 
     def unload(self, window: Window) -> list[torch.Tensor]:
@@ -128,22 +123,26 @@ class Transfer(Parcel):
             for tensor in self._in_use:
                 self.gpu.protect(tensor, self.gpu.copy_stream)
 
-    def _allocate(self, layout: Layout) -> torch.Tensor:
-        target = self.gpu.empty(layout)
-        self._in_use.append(target)
-        return target
+    def _stage(self, copies: _Copies) -> tuple[Arena, _Placed]:
+        """Put the sources side by side in pinned memory."""
+        placed, end = [], 0
+        for target, source in copies:
+            placed.append((target, layout := Layout.like(source, end)))
+            end = layout.end
+        arena = Arena(self.gpu.empty_pinned(Layout.of_bytes(end)))
+        for (_, layout), (_, source) in zip(placed, copies, strict=True):
+            fill(arena.view(layout), source)
+        return arena, placed
 
-    def _start_from(
-        self, arena: Arena, wanted: list[tuple[torch.Tensor, Layout]], uploads: _Copies
-    ) -> None:
+    def _start_from(self, arena: Arena, wanted: _Placed, uploads: _Copies) -> None:
         scatters: dict[torch.dtype, _Copies] = defaultdict(list)
-        for run in [wanted] if len(wanted) < _FEW else _runs(wanted):
+        for run in _runs(wanted):
             if len(run) < _FEW:
                 uploads += [(target, arena.view(layout)) for target, layout in run]
                 continue
             start = run[0][1].offset
             span = Layout.of_bytes(run[-1][1].end - start, start)
-            bundle = self._allocate(span)
+            self._in_use.append(bundle := self.gpu.empty(span))
             uploads.append((bundle, arena.view(span)))
             landed = Arena(bundle, origin=start)
             for target, layout in run:
@@ -182,9 +181,9 @@ class Transfer(Parcel):
         self.gpu.copy_stream.wait_event(self._fence_event)
 
 
-def _runs(wanted: list[tuple[torch.Tensor, Layout]]) -> Iterator[list[tuple[torch.Tensor, Layout]]]:
+def _runs(wanted: _Placed) -> Iterator[_Placed]:
     """In memory order: neighbouring small tensors together, each large one alone."""
-    run: list[tuple[torch.Tensor, Layout]] = []
+    run: _Placed = []
     for target, layout in sorted(wanted, key=lambda pair: pair[1].offset):
         if layout.nbytes >= _SMALL_BYTES:
             yield [(target, layout)]

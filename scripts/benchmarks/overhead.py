@@ -1,4 +1,4 @@
-"""What measuring adds to a step. Each step ends in `.item()`, so that nothing hides the cost."""
+"""What measuring adds to a step. A step that ends in `.item()` hides none of the cost."""
 
 import importlib.util
 import json
@@ -19,12 +19,12 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import loaderdiag
-from benchmarks.measure import interleave
+from benchmarks.measure import drained_clock, interleave
 
 _BLOCKS = 3
 
 
-def make_step(busy_ms, backward, device="cuda"):
+def make_step(busy_ms, backward, device="cuda", sync=True):
     """A small model, behind a kernel or a loop that runs for `busy_ms`."""
     model = torch.nn.Linear(64, 8).to(device)
     cycles = round(busy_ms * _cycles_per_ms()) if busy_ms and device == "cuda" else 0
@@ -41,7 +41,8 @@ def make_step(busy_ms, backward, device="cuda"):
         loss = torch.nn.functional.cross_entropy(model(x), y)
         if backward:
             loss.backward()
-        loss.item()
+        if sync:
+            loss.item()
 
     return model, step
 
@@ -105,6 +106,21 @@ def _ours(busy_ms, backward, steps, wrap, on="cuda"):
     return _added(*blocks[:, 1:].tolist())
 
 
+def _without_sync(wrap):
+    """The host runs ahead of the GPU, so whole epochs take turns."""
+    (_, step), bare = make_step(5, backward=True, sync=False), make_loader(60)
+
+    def epoch_us(loader):
+        start = drained_clock()
+        for batch in loader:
+            step(batch)
+        return [(drained_clock() - start) * 1e6 / len(bare)]
+
+    loader = wrap(bare)
+    epoch_us(loader)
+    return _added(epoch_us(loader), epoch_us(bare))
+
+
 def _traceml(repeats):
     """TraceML needs its own launcher and cannot be switched off, so it gets its own process."""
     script = Path(__file__).with_name("under_traceml.py")
@@ -147,6 +163,8 @@ def gpu(repeats, wanted):
         for way in ways
         if wanted(way)
     }
+    for way in filter(wanted, ("wrap, capture", "wrap, device='cuda'")):
+        contenders[f"5 ms, no .item(): {way}"] = partial(_without_sync, **ways[way])
     rows = interleave(contenders, repeats)
     if wanted("TraceML") and importlib.util.find_spec("traceml_ai"):
         rows.update(_traceml(repeats))

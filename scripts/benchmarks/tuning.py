@@ -16,8 +16,7 @@ from benchmarks.measure import drained_clock, interleave
 from benchmarks.tuning_workloads import DEVICE, WORKLOADS
 from loaderdiag.device import host
 
-_EPOCHS = 2
-_LADDER = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_LADDER = (0, 1, 2, 4, 8, 16, 32, 64)
 
 
 def _train(workload, loader, epochs):
@@ -28,20 +27,20 @@ def _train(workload, loader, epochs):
     return epochs * len(workload.dataset) / (drained_clock() - start)
 
 
-def _speed(workload, epochs=_EPOCHS, prefetch=False, **settings):
+def _speed(workload, epochs=None, prefetch=False, **settings):
     loader = workload.loader(**settings)
     if prefetch:
         loader = loaderdiag.Prefetcher(loader, DEVICE or "cpu")
     elif DEVICE:
         loader = loaderdiag.wrap(loader, DEVICE, probes=False)
-    return {"samples/s": _train(workload, loader, epochs)}
+    return {"samples/s": _train(workload, loader, epochs or workload.epochs)}
 
 
 def _each_workload(wanted):
     warnings.filterwarnings("ignore", "This DataLoader will create")
     for name in filter(wanted, WORKLOADS):
         workload = WORKLOADS[name]()
-        _speed(workload, 1, num_workers=2)
+        _speed(workload, 1, num_workers=4)
         yield name, workload
 
 
@@ -73,11 +72,12 @@ def predict(repeats, wanted):
     return rows
 
 
-def _grid():
-    counts = [count for count in (0, 1, 2, 4, 8, 16, 32, 64) if count <= max(2 * host.cores(), 8)]
-    both, pins = (False, True), (False, True)[: 1 + bool(DEVICE)]
-    for workers, ours, pin, factor, persist in product(counts, both, pins, (2, 4), both):
-        settings = {"num_workers": workers, "prefetch": ours, "pin_memory": pin}
+def _grid(workload):
+    counts = [count for count in _LADDER if count <= max(2 * host.cores(), 8)]
+    ways = [{}, {"prefetch": True}] + [{"pin_memory": True}] * bool(DEVICE)
+    persists = (False, True)[: 1 + (workload.epochs > 1)]
+    for workers, way, factor, persist in product(counts, ways, (2, 4), persists):
+        settings = {"num_workers": workers, **way}
         if workers:
             yield settings | {"prefetch_factor": factor, "persistent_workers": persist}
         elif factor == 2 and not persist:
@@ -85,12 +85,12 @@ def _grid():
 
 
 def _best_of_grid(workload):
-    return max(_grid(), key=lambda settings: _speed(workload, **settings)["samples/s"])
+    return max(_grid(workload), key=lambda settings: _speed(workload, **settings)["samples/s"])
 
 
 def _ours(workload, budget_s):
     with contextlib.redirect_stderr(io.StringIO()):
-        loader, settings = workload.loader(), {"budget_s": budget_s, "epochs": _EPOCHS}
+        loader, settings = workload.loader(), {"budget_s": budget_s, "epochs": workload.epochs}
         result = loaderdiag.tune(loader, workload.step, device=DEVICE, **settings)
     return {**result.best, "prefetch": result.prefetch}
 

@@ -1,4 +1,4 @@
-"""Six loaders that want different settings. Without a GPU they are smaller."""
+"""Six loaders that want different settings. Their epochs are short, so that a grid can be run."""
 
 import time
 from collections.abc import Callable
@@ -15,8 +15,6 @@ from benchmarks import models
 from benchmarks.workloads import Repeated
 
 DEVICE = "cuda" if torch.cuda.is_available() else None
-# Epochs grow with the machine, so that the best settings still take about a second.
-_SCALE = 8 if DEVICE else 1
 
 
 @dataclass
@@ -25,6 +23,7 @@ class Workload:
     batch_size: int
     step: Callable
     settings: dict = field(default_factory=dict)
+    epochs: int = 1
 
     def loader(self, **settings):
         return DataLoader(self.dataset, self.batch_size, shuffle=True, **self.settings | settings)
@@ -49,26 +48,26 @@ def _images(count, size):
 def jpeg():
     pipeline = transforms.Compose([transforms.RandomResizedCrop(224), transforms.ToTensor()])
     photos = ImageFolder(image_folder(64, 500, 375), pipeline)
-    return Workload(Repeated(photos, 60 * 16 * _SCALE), 16 * min(_SCALE, 4), _image_step(8))
+    return Workload(Repeated(photos, 60 * 16), 16, _image_step(8))
 
 
 def in_ram():
-    return Workload(Repeated(_images(128, 224), 100 * 16 * _SCALE), 16 * _SCALE, _image_step(8))
+    return Workload(Repeated(_images(128, 224), 60 * 32), 32, _image_step(8))
 
 
 def io_bound():
-    latencies_s = np.random.default_rng(0).lognormal(np.log(0.002), 0.5, 100 * 16 * _SCALE)
+    latencies_s = np.random.default_rng(0).lognormal(np.log(0.002), 0.5, 100 * 16)
 
     def fetch(index):
         time.sleep(latencies_s[index])
         return torch.zeros(256)
 
-    return Workload(Items(len(latencies_s), fetch), 16, _idle(8 / _SCALE))
+    return Workload(Items(len(latencies_s), fetch), 16, _idle(4))
 
 
 def many_fields():
     rows = [{f"field{f}": torch.rand(16) for f in range(48)} for _ in range(256)]
-    return Workload(Repeated(rows, 100 * 64), 64, _idle(8))
+    return Workload(Repeated(rows, 80 * 64), 64, _idle(8))
 
 
 def heavy_startup():
@@ -78,7 +77,7 @@ def heavy_startup():
     def item(index):
         return torch.tensor(sum(range(index, index + 40_000)))
 
-    return Workload(Items(100 * 16, item), 16, _idle(8), {"worker_init_fn": build_index})
+    return Workload(Items(80 * 16, item), 16, _idle(4), {"worker_init_fn": build_index}, epochs=2)
 
 
 def compute_bound():
