@@ -111,6 +111,17 @@ def test_a_copy_longer_than_the_step_stays_partly_exposed(sim):
     assert ms(figures) == {"startup": 4, "copy": 19 * 3, "compute": 20}
 
 
+def test_waiting_for_a_copy_from_a_reused_buffer_is_no_data_stall(sim):
+    def step(batch):
+        sim.kernel(1, batch)
+        sim.item()
+
+    loader = loaderdiag.wrap(iter([sim.pin(FOUR_MB)] * 20), "cuda", prefetch=True)
+    figures = train(loader, step)
+    assert ms(figures) == {"startup": 4, "copy": 19 * 3, "compute": 20}
+    assert figures["verdict"] == "copy"
+
+
 def test_a_slow_loader_is_not_called_a_slow_copy_when_prefetching(sim, clock):
     loader = loaderdiag.wrap(slow_batches(clock, [50] * 20, FOUR_MB), "cuda", prefetch=True)
     figures = train(loader, lambda batch: sim.kernel(10, batch))
@@ -245,6 +256,15 @@ def test_the_device_clock_is_anchored_again_as_it_drifts(sim, clock, drift):
     sim.drift = drift
     figures = train(loaderdiag.wrap(slow_batches(clock, [100] * 7200)), step)
     assert figures["wall_s"] == pytest.approx(3600, abs=0.001)  # the drift alone is 0.18 s
+
+
+def test_an_anchor_that_a_shared_gpu_reached_late_is_corrected(sim, clock):
+    sim.clock._anchor.event.at += 900_000
+    clock.sleep(1)
+    loader = loaderdiag.wrap(slow_batches(clock, [5] * 10))
+    train(loader, lambda _: clock.sleep(20))
+    steps = loader.report()._job.focus.books.steps
+    assert (steps["device_give_ns"] == steps["give_ns"]).all()
 
 
 def test_nothing_touches_cuda_during_graph_capture(sim, clock):

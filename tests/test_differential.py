@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import multiprocessing
 import pickle
 import random
 import warnings
@@ -280,6 +281,41 @@ def test_all_iterators_over_persistent_workers_are_one(feed):
         return [*seen, *zip(first, iter(loader), strict=False)]
 
     assert_as_bare(scenario, feed)
+
+
+@pytest.mark.parametrize("through_the_wrapper", [False, True])
+@pytest.mark.parametrize("shuts_down", [False, True])
+def test_clearing_the_iterator_restarts_persistent_workers(feed, through_the_wrapper, shuts_down):
+    def scenario(feed):
+        stage = ["old"]
+        items = Items(2, lambda _: (stage[0], torch.rand(1)))
+        bare = forked(items, num_workers=1, persistent_workers=True)
+        loader = feed(bare)
+        seen, stage[0] = list(loader), "new"
+        seen += loader
+        handle = loader if through_the_wrapper else bare
+        if shuts_down:
+            handle._iterator._shutdown_workers()
+        handle._iterator = None
+        assert not multiprocessing.active_children()
+        return [*seen, *loader]
+
+    assert_as_bare(scenario, feed)
+
+
+def test_the_bare_loader_still_works_after_our_persistent_workers(feed):
+    bare = forked(range(4), num_workers=1, persistent_workers=True)
+    loader = feed(bare)
+    for each in (loader, bare, loader):
+        assert [batch.tolist() for batch in each] == [[0, 1], [2, 3]]
+    assert len(multiprocessing.active_children()) == 1
+
+
+def test_a_spent_iterator_keeps_its_attributes(feed):
+    batches = iter(feed(forked(range(4), num_workers=1)))
+    list(batches)
+    batches._shutdown_workers()
+    assert batches._num_yielded == 2
 
 
 def test_a_loader_with_persistent_workers_may_be_told_to_use_none(feed):

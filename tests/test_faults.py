@@ -24,8 +24,12 @@ from torch.utils.data import DataLoader, TensorDataset
 import loaderdiag
 from loaderdiag.device import nvml
 from loaderdiag.errors import LoaderdiagWarning
+from loaderdiag.feed.feeder import Feed
+from loaderdiag.feed.ring.loan import Loan
 from loaderdiag.feed.ring.memory import SharedFile
+from loaderdiag.feed.transfer import Transfer
 from loaderdiag.record import epoch, gc_pauses, own_copies, samples, surroundings
+from loaderdiag.record.epoch import MeasuredEpoch
 from loaderdiag.record.probes import (
     board,
     contents,
@@ -210,6 +214,11 @@ def test_a_signal_at_any_moment_reaches_the_loop_and_spoils_nothing(sim, kind, n
         assert "stopped" not in str(loader.report())
         assert sys.gettrace() is None
     assert sent > 20
+
+
+@pytest.mark.parametrize("cls", [Loan, Feed, Transfer, MeasuredEpoch, instrument._Unwrapping])
+def test_an_object_that_a_signal_left_half_built_is_finalised_quietly(cls):
+    assert cls.__del__(object.__new__(cls)) is None
 
 
 @pytest.fixture

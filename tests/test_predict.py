@@ -1,6 +1,7 @@
 """The model against cases with a known answer. Its accuracy on real runs is a benchmark."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,9 +9,12 @@ from torch.utils.data import DataLoader
 
 import loaderdiag
 from loaderdiag.analysis.model.pipeline import Pipeline, Work, epoch_s
+from loaderdiag.analysis.model.transport import transport
 from tests.helpers import Items
 
 STEPS = 9600
+# The tuning benchmark's in-RAM workload.
+H100 = Path(__file__).with_name("fixtures") / "h100"
 
 
 def period_ms(making, step=Work(0, 0.001), **settings):  # noqa: B008
@@ -69,3 +73,27 @@ def test_what_cannot_be_predicted_is_an_error(report):
     list(unprobed)
     with pytest.raises(ValueError, match="stock DataLoader"):
         unprobed.report().predict(num_workers=2)
+
+
+@pytest.mark.parametrize(
+    ("basis", "other", "settings"),
+    [
+        ("0-workers", "2-workers", {"num_workers": 2}),
+        ("0-workers", "4-workers-prefetch", {"num_workers": 4, "prefetch": True}),
+        ("2-workers", "0-workers", {"num_workers": 0}),
+    ],
+)
+def test_runs_that_an_h100_recorded_predict_each_other(basis, other, settings):
+    basis, other = (loaderdiag.load(H100 / f"{name}.ldcap") for name in (basis, other))
+    measured = other.to_dict()["samples_per_s"]
+    assert basis.predict(**settings).samples_per_s == pytest.approx(measured, rel=0.25)
+
+
+def test_a_run_through_the_ring_knows_what_many_fields_cost_without_it():
+    rows = [{str(field): torch.zeros(4) for field in range(48)}] * 40
+    loader = loaderdiag.wrap(DataLoader(rows, 2, num_workers=1), prefetch=True)
+    list(loader)
+    run = loader.report()._job.focus
+    ring = run.predictor.recorded
+    way = transport(ring.changed(prefetch=False), ring, run.books, run.inside, run.predictor.costs)
+    assert way.receive_s > 48 * 0.2e-3

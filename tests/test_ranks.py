@@ -1,5 +1,6 @@
 """Ranks in lockstep, one after another on a stopped clock."""
 
+import os
 import socket
 
 import pytest
@@ -79,6 +80,29 @@ def test_the_gate_and_what_moved(job, compare, tmp_path):
     assert "data stall 0 s 1.22 s +1.22 s" in text
     assert "compute 5 s 5 s" in text
     assert compare("a.json", "b", "--fail-if-slower", "21%")[0] == compare("a", "b")[0] == 0
+
+
+def test_compare_keeps_to_one_loader(clock, compare, tmp_path):
+    for run, train_ms in (("a", 20), ("b", 10)):
+        for name, step_ms in (("train", train_ms), ("val", 15)):
+            batches = slow_batches(clock, [0] * STEPS)
+            for _ in loaderdiag.wrap(batches, name=name, capture=tmp_path / run):
+                clock.sleep(step_ms)
+        capturing.close_all()
+    code, text = compare("a", "b", "--fail-if-slower", "10")
+    assert (code, text[:18], text.count("loader train")) == (0, "B is 100.0% faster", 2)
+    assert compare("a", "b", "--loader", "val")[1].startswith("No clear difference")
+    loaderdiag.load(tmp_path / "b").save(tmp_path / "b.json")
+    code, text = compare("a", "b.json")
+    assert (code, "it is about 'val', not 'train'" in text) == (2, True)
+
+
+def test_a_rank_does_not_fill_the_gap_in_an_earlier_jobs_files(job, tmp_path):
+    job([0], [0])
+    (tmp_path / "job/rank0-run1.ldcap").unlink()
+    os.utime(tmp_path / "job/rank1-run1.ldcap", (0, 0))
+    assert job([0], [0]).to_dict()["missing_ranks"] == []
+    assert not (tmp_path / "job/rank0-run1.ldcap").exists()
 
 
 def test_a_difference_within_the_noise_is_called_that(job, compare):

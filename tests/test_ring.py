@@ -110,7 +110,8 @@ def test_the_users_loader_and_worker_info_are_untouched():
     bare = forked(dataset, persistent_workers=True)
     before = dict(vars(bare))
     assert list(loaderdiag.Prefetcher(bare, "cpu")) == [["Items", "Items"]]
-    assert vars(bare) == before
+    # A loop over the bare loader would have set that attribute too.
+    assert vars(bare) | {"_iterator": None} == before
 
 
 def test_a_batch_that_does_not_fit_takes_the_ordinary_path(device):

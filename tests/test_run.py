@@ -127,6 +127,18 @@ def test_max_steps_ends_an_endless_script(tmp_path, loop):
     assert saved(tmp_path)["steps"] == 15
 
 
+def test_max_steps_ends_a_script_that_catches_everything(tmp_path):
+    source = LOOP + "while True:\n  try: list(loader)\n  except: pass"
+    done = command(tmp_path, "run", "--max-steps=15", "-or.json", written(tmp_path, source))
+    assert (done.returncode, "catches every exception" in done.stderr) == (0, True)
+    assert (saved(tmp_path)["steps"], "15 steps" in done.stdout) == (15, True)
+
+
+def test_an_unknown_device_is_one_line(tmp_path):
+    done = command(tmp_path, "run", "--device", "cdua", written(tmp_path, LOOP + "list(loader)"))
+    assert (done.returncode, done.stderr.count("\n"), "'cdua'" in done.stderr) == (2, 1, True)
+
+
 def test_each_loader_is_found_once_and_named_by_its_line(tmp_path):
     source = """\
         import loaderdiag, torch
@@ -198,7 +210,9 @@ def test_tune_picks_the_training_loader_and_prints_its_line(tmp_path):
         from torch.utils.data import DataLoader
         statistics = DataLoader(Rows(70, 0), 4)
         training = DataLoader(Rows(400, 0.01), 2)
-        model, total = Model(), sum(batch["x"].sum() for batch in statistics)
+        model, total = Model(), 0
+        for batch in statistics:
+            total += model(**batch)["loss"].item()
         for batch in training:
             model(**batch)["loss"].backward()
         print("the whole epoch ran")

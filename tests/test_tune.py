@@ -6,11 +6,14 @@ import os
 import time
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import ChainDataset, DataLoader, Dataset, IterableDataset, get_worker_info
 
 import loaderdiag
+from loaderdiag.loaders import parts
+from loaderdiag.render import tuning as render
 from loaderdiag.tuning import trials, tuner
 from tests import helpers
 from tests.helpers import Items, assert_same, forked
@@ -31,8 +34,8 @@ def test_it_finds_workers_beyond_the_cores_and_leaves_no_trace(tmp_path, capsys)
         optimizer.step()
 
     def state():
-        parts = model.state_dict(), optimizer.state_dict(), loader.generator.get_state()
-        return copy.deepcopy(parts), str(helpers.rng_state()), [p.grad for p in model.parameters()]
+        held = model.state_dict(), optimizer.state_dict(), loader.generator.get_state()
+        return copy.deepcopy(held), str(helpers.rng_state()), [p.grad for p in model.parameters()]
 
     before, settings = state(), dict(vars(loader))
     result = loaderdiag.tune(loader, step, budget_s=20, preserve=[model, optimizer])
@@ -130,6 +133,105 @@ def test_more_workers_are_tried_only_on_a_stream_that_shards_itself(monkeypatch,
     result = loaderdiag.tune(DataLoader(Rows(shards), 2), budget_s=25)
     assert (max(trial["settings"]["num_workers"] for trial in result.trials) > 1) == shards
     assert ("would yield the same items" in " ".join(str(result).split())) != shards
+
+
+class Once(IterableDataset):
+    def __init__(self):
+        self.items = iter(range(10**5))
+
+    def __iter__(self):
+        return self.items
+
+
+def test_a_stream_that_only_workers_can_read_again_is_not_used_up():
+    dataset = Once()
+    result = loaderdiag.tune(DataLoader(ChainDataset([dataset]), 8, num_workers=1), budget_s=3)
+    assert (next(dataset.items), result.best["num_workers"]) == (0, 1)
+
+
+def test_a_stream_without_a_length_is_judged_by_the_length_that_it_turns_out_to_have():
+    class Short(Rows):
+        def __iter__(self):
+            return islice(super().__iter__(), 40)
+
+    result = loaderdiag.tune(DataLoader(Short(shards=False), 2), budget_s=12)
+    assert result.to_dict()["steps"] == 20
+    assert all(trial["samples_per_s"] < 1 / 0.02 for trial in result.trials)
+
+
+class Lazy:
+    file = None
+
+    def __init__(self):
+        self.files, self.random = {}, np.random.default_rng(0)
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        self.file = self.files[0] = "open"
+        return self.random.random()
+
+
+class Around(Dataset):
+    def __init__(self, base):
+        self.bases = [base]
+
+    def __getitem__(self, index):
+        return self.bases[0][index]
+
+
+class Shuffles:
+    def __init__(self, order):
+        self.order, self.random, self.epoch = order, np.random.default_rng(0), 0
+
+    def __len__(self):
+        return len(self.order)
+
+    def __iter__(self):
+        self.epoch += 1
+        self.random.shuffle(self.order)
+        return iter(self.order)
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+@pytest.mark.parametrize(
+    "trial",
+    [
+        lambda loader: loaderdiag.tune(loader, budget_s=1),
+        lambda loader: loaderdiag.sweep_batch_size(len, loader, sizes=[2, 4]),
+    ],
+    ids=["tune", "sweep"],
+)
+def test_the_dataset_and_the_sampler_stay_as_they_were(trial, kind):
+    loader, untried = (
+        DataLoader(Around(Lazy()), 4, sampler=Shuffles(kind(range(64)))) for _ in range(2)
+    )
+    trial(loader)
+    base = loader.dataset.bases[0]
+    assert (base.file, base.files, loader.sampler.epoch) == (None, {}, 0)
+    assert list(loader.sampler) == list(untried.sampler)
+    assert_same(list(loader), list(untried))
+
+
+def test_a_copy_of_the_dataset_does_not_close_what_the_original_uses():
+    closed = []
+
+    class Closes(Lazy):
+        def __del__(self):
+            closed.append(True)
+
+    dataset = Closes()
+    parts.detached(dataset)
+    assert not closed
+
+
+def test_the_line_for_no_workers_can_be_pasted():
+    result = loaderdiag.tune(DataLoader(range(99), num_workers=1), budget_s=0.1).to_dict()
+    yours = result["best"]
+    result["trials"] = [{"settings": yours, "is_yours": True}]
+    result["best"] = yours | {"num_workers": 0}
+    assert "DataLoader(..., num_workers=0, prefetch_factor=None)" in render.code(result)
 
 
 def test_no_trial_reads_what_another_has_cached():

@@ -87,7 +87,11 @@ def keep_books(trace: Trace, from_start: bool = True, earlier: Table | None = No
 
     gap = give - ask
     fetched = steps["give_ns"] - steps["staging_ns"]
-    idle_for_data = np.clip(fetched - ask, 0, gap) if trace.setup.moves_batches else gap
+    # While the host lets earlier copies finish, the device waits for those and not for data.
+    wanted = np.where(
+        steps["held_ns"] > 0, np.maximum(ask, steps["ask_ns"] + steps["held_ns"]), ask
+    )
+    idle_for_data = np.clip(fetched - wanted, 0, gap) if trace.setup.moves_batches else gap
     if trace.setup.timing == "events" and not trace.setup.moves_batches:
         # Two events are microseconds apart even on a busy GPU. That is no stall.
         idle_for_data = np.where(fetched > ask, gap, 0)

@@ -56,6 +56,11 @@ def _notes(before: Figures, after: Figures) -> Iterator[str]:
             f"A step is not the same work in both: {', and '.join(differences)}. Steps a second "
             "would mislead, and the model may learn differently."
         )
+    if before["name"] != after["name"] and (before["other_loaders"] or after["other_loaders"]):
+        yield (
+            f"Check that A's loader {before['name']} is B's {after['name']}. Each is the one that "
+            "ran longest."
+        )
     devices = [run["device_name"] or run["device"] for run in (before, after)]
     if devices[0] != devices[1]:
         yield f"A ran on {devices[0]}, and B on {devices[1]}."

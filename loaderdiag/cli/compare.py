@@ -23,6 +23,7 @@ def add_to(commands: Any) -> None:
         metavar="PCT",
         help="exit with 1 if B's samples/s are over this many percent below A's",
     )
+    parser.add_argument("--loader", metavar="NAME", help="default: the one that ran longest in A")
     parser.set_defaults(run=run)
 
 
@@ -36,9 +37,11 @@ def run(args: argparse.Namespace) -> int:
     from loaderdiag.analysis.comparison import compare
     from loaderdiag.render import comparison as render
 
-    runs = _figures(Path(args.a)), _figures(Path(args.b))
+    before, after = (_figures(Path(path), args.loader) for path in (args.a, args.b))
+    if (name := before.get("name")) in _other_names(after):
+        after = _figures(Path(args.b), name)
     try:
-        comparison = compare(*runs)
+        comparison = compare(before, after)
         text = render.plain_text(comparison, (args.a, args.b))
     except (LookupError, TypeError, ValueError, ArithmeticError) as error:
         raise ValueError(f"Cannot compare: a report is damaged ({error!r}).") from error
@@ -49,11 +52,23 @@ def run(args: argparse.Namespace) -> int:
     return 1
 
 
-def _figures(path: Path) -> dict[str, Any]:
+def _other_names(figures: dict[str, Any]) -> list[Any]:
+    others = figures.get("other_loaders")
+    return (
+        [each.get("name") for each in others if type(each) is dict] if type(others) is list else []
+    )
+
+
+def _figures(path: Path, loader: str | None) -> dict[str, Any]:
     from loaderdiag.reading import load
 
     is_saved = path.suffix.lower() == ".json" and path.is_file()
-    figures = _saved(path) if is_saved else load(path).to_dict()
+    figures = _saved(path) if is_saved else load(path, loader=loader).to_dict()
+    if loader not in (None, figures.get("name")):
+        raise ValueError(
+            f"Cannot compare '{path}': it is about {figures.get('name')!r}, not {loader!r}. "
+            "Compare captures, which hold every loader."
+        )
     rate = figures.get("samples_per_s")
     if not (isinstance(rate, int | float) and 0 < rate < math.inf):
         raise ValueError(f"Cannot compare '{path}': it counted no samples. See samples= of wrap().")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,12 +63,27 @@ def run(args: argparse.Namespace) -> int:
 
     session = Session(checked_folder(folder) if folder else None, args.max_steps and limit)
     earlier, stream = set(session.folder.iterdir() if session.folder else ()), sys.stdout
-    hooks.install(session, args.prefetch, args.device)
+
+    def conclude() -> int:
+        is_whole = os.getpid() != program.pid or _conclude(session, earlier, paths, stream, program)
+        return program.exit_code() or 2 * (not is_whole)
+
+    hooks.install(session, args.prefetch, partial(_device, args.device))
     if args.max_steps:
-        program.allow_stopping()
+        program.allow_stopping(conclude)
     program.run()
-    is_whole = os.getpid() != program.pid or _conclude(session, earlier, paths, stream, program)
-    return program.exit_code() or 2 * (not is_whole)
+    return conclude()
+
+
+def _device(name: str | None) -> Any:
+    """Only torch can check the name, and the script must be the one to import it."""
+    from loaderdiag.device import select
+
+    try:
+        return None if name is None else select.resolve(name)[0]
+    except ValueError as error:
+        script.say(str(error))
+        raise SystemExit(2) from None
 
 
 def _conclude(

@@ -5,12 +5,14 @@ import argparse
 import builtins
 import contextlib
 import io
+import multiprocessing
 import os
 import pkgutil
 import runpy
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
@@ -21,6 +23,7 @@ from loaderdiag.errors import PACKAGE_FOLDER
 _SWITCHES = ("-h", "--help", "--prefetch")
 # Not SIGINT, which a job in the background ignores and a script may handle. Windows lacks it.
 _WAKE = getattr(signal, "SIGURG", None)
+_SWALLOWED_STOPS = 10
 
 NO_LOADER = (
     "No DataLoader was looped over in this process. If the script starts its own processes, start "
@@ -72,7 +75,9 @@ class Script:
         error = self._error
         return error is None or (isinstance(error, SystemExit) and error.code in (0, None))
 
-    def allow_stopping(self) -> None:
+    def allow_stopping(self, conclude: Callable[[], int]) -> None:
+        """`conclude` gives the exit code, if the script will not stop and the process has to."""
+        self._conclude, self._stops = conclude, 0
         if _WAKE is not None:
             signal.signal(_WAKE, self._wake)
 
@@ -80,6 +85,9 @@ class Script:
         """From inside the script, on any of its threads."""
         main = threading.main_thread()
         if threading.current_thread() is main:
+            self._stops += 1
+            if self._stops > _SWALLOWED_STOPS:
+                self._exit()
             raise _Enough
         is_first, self._is_stopping = not self._is_stopping, True
         if _WAKE is not None:
@@ -88,6 +96,19 @@ class Script:
             raise SystemExit
         if is_first:  # this wakes nobody, so the thread must go on giving batches
             _thread.interrupt_main()
+
+    def _exit(self) -> None:
+        say("The script catches every exception, so it is ended without its clean-up.")
+        code = 2
+        try:
+            code = self._conclude()
+            sys.stdout.flush()
+        except Exception as error:
+            say(str(error))
+        finally:
+            for child in multiprocessing.active_children():
+                child.terminate()
+            os._exit(code)
 
     def _wake(self, *_: object) -> None:
         if self._is_stopping and not self._has_ended:

@@ -47,16 +47,19 @@ def run(args: argparse.Namespace) -> int:
         if scouts[0].is_done_after(*step):
             program.stop()
 
+    def conclude() -> int:
+        if not program.succeeded or os.getpid() != program.pid:
+            return program.exit_code()
+        if not scouts:
+            raise ValueError(script.NO_LOADER)
+        name, result = scouts[0].result()
+        if os.environ.get("RANK", "0") == "0":
+            output.show(f"For the loader made at {name}:\n\n{result}", stream)
+            for path in paths:
+                result.save(path)
+        return 0
+
     hooks.install(Session(before_next=watch))
-    program.allow_stopping()
+    program.allow_stopping(conclude)
     program.run()
-    if not program.succeeded or os.getpid() != program.pid:
-        return program.exit_code()
-    if not scouts:
-        raise ValueError(script.NO_LOADER)
-    name, result = scouts[0].result()
-    if os.environ.get("RANK", "0") == "0":
-        output.show(f"For the loader made at {name}:\n\n{result}", stream)
-        for path in paths:
-            result.save(path)
-    return 0
+    return conclude()

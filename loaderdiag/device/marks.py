@@ -77,8 +77,8 @@ class DeviceClock:
             self._reading.release()
 
     def _resolve(self, wait: bool) -> None:
-        pending, origin_ns = self._pending, self._anchor.device_ns
-        elapsed_ms = self._anchor.event.elapsed_time
+        pending, anchor = self._pending, self._anchor
+        elapsed_ms = anchor.event.elapsed_time
         for _ in range(len(pending)):
             event = pending[0].event
             if wait:
@@ -86,7 +86,10 @@ class DeviceClock:
             elif not event.query():
                 return
             mark = pending.popleft()
-            mark.device_ns = max(origin_ns + round(elapsed_ms(event) * 1e6), mark.floor_ns)
+            distance_ns = round(elapsed_ms(event) * 1e6)
+            # No event is reached before it is recorded. On a shared GPU, the anchor may be late.
+            anchor.device_ns = max(anchor.device_ns, mark.host_ns - distance_ns)
+            mark.device_ns = max(anchor.device_ns + distance_ns, mark.floor_ns)
             mark.event = None
             self._pool.append(event)
 

@@ -30,9 +30,6 @@ _Queue = deque[tuple[Parcel, routes.Path | None] | Exception]
 class Feeder:
     """With `prefetch=False` it fetches a batch only when asked."""
 
-    # False if the loader gets a new feeder for each epoch.
-    lasting = True
-
     def __init__(
         self,
         loader: Any,
@@ -79,7 +76,7 @@ class Feeder:
 
     @cached_property
     def _router(self) -> routes.Router:
-        settings = self.gpu, self.prefetch, self.options, self.instrument, self.lasting
+        settings = self.gpu, self.prefetch, self.options, self.instrument
         return routes.Router(self.loader, *settings)
 
     @cached_property
@@ -89,7 +86,7 @@ class Feeder:
             return None
         options = Options(memory_limit=self.options.memory_limit)
         inner = Feeder(loader, None, self.prefetch, options, False, self.instrument)
-        inner.paths, inner.lasting = self.paths, self.lasting
+        inner.paths = self.paths
         return inner
 
     def open(self, resume: bool = False) -> Feed:
@@ -121,6 +118,10 @@ class Feeder:
 class Feed:
     """One pass. The `*_ns` fields say what the last `take` did besides waiting for a batch."""
 
+    # The iterator, once it has run out. A program may still look into it.
+    _spent: object = None
+    _pid = 0  # for the finaliser, if a signal cuts `__init__` short
+
     def __init__(self, feeder: Feeder, route: routes.Route, queue: _Queue) -> None:
         self._route: routes.Route | None = route
         self._feeder, self._mover, self._queue = feeder, feeder.mover, queue
@@ -150,7 +151,7 @@ class Feed:
 
     def attribute(self, name: str) -> Any:
         """Of the loader's own iterator."""
-        iterator = self._route and self._route.iterator
+        iterator = self._route.iterator if self._route else self._spent
         return getattr(getattr(iterator, "__wrapped__", iterator), name)
 
     def _may_look_further(self) -> bool:
@@ -170,6 +171,7 @@ class Feed:
             try:
                 item = next(route.iterator)
             except StopIteration:
+                self._spent = route.iterator
                 self._finish()
                 self.shutdown_ns = host.now_ns() - ask_ns
                 return
@@ -202,7 +204,7 @@ class Feed:
 
     def close(self, getpid: Any = os.getpid, exiting: Any = sys.is_finalizing) -> None:
         if not exiting() and getpid() == self._pid:
-            self._queue = deque()
+            self._queue, self._spent = deque(), None
             self._finish()
 
     __del__ = close
@@ -219,5 +221,6 @@ class _PassThrough(Feed):
         try:
             return next(self._route.iterator), self._parcel
         except StopIteration:
+            self._spent = self._route.iterator
             self._finish()
             raise

@@ -73,7 +73,6 @@ class Router:
         prefetch: bool,
         options: Options,
         instrument: Instrument | None,
-        lasting: bool,
     ) -> None:
         self._loader, self._gpu, self._prefetch, self._options = loader, gpu, prefetch, options
         self._rings: weakref.WeakSet[Ring] = weakref.WeakSet()
@@ -81,7 +80,7 @@ class Router:
         stock = facts.is_stock(loader)
         self._instrument = instrument if stock and facts.can_be_probed(loader) else None
         purpose = bool(self._instrument), prefetch and (gpu, options.kept, options.memory_limit)
-        self._keeper = Keeper(loader, purpose, lasting) if stock else None
+        self._keeper = Keeper(loader, purpose) if stock else None
 
     def open(self, settle: Callable[[], None]) -> Route:
         """Call `iter()` exactly once. `settle` waits for the copies that still read the ring."""
@@ -91,7 +90,7 @@ class Router:
         if loader.num_workers:
             if kept := self._keeper.find():
                 return self._iterate(shadow.catch_up(kept.clone, loader), kept.extra[0])
-            if shadow.has_running_workers(loader):
+            if self._keeper.has_its_own():
                 return self._as_it_is("its persistent workers were already running")
             if not host.has_spare_descriptors(_OUR_DESCRIPTORS + 4 * loader.num_workers):
                 return self._as_it_is("the process is near its limit of open files")

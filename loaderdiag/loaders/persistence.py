@@ -1,53 +1,54 @@
-"""Keeping a copy's persistent workers for as long as the bare loader would have kept its own.
+"""Keeping a copy's persistent workers where the bare loader would have kept its own.
 
-A program may wrap one loader anew in each epoch. Workers that restarted with each wrapper would
-draw new seeds, which the bare loader's do not.
+That is `loader._iterator`. They then last as long as the loader, however often it is wrapped anew,
+and stop when a program clears that attribute to have new ones, as Lightning and MMEngine do.
 """
 
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import DataLoader
-from torch.utils.weak import WeakIdKeyDictionary
 
 from loaderdiag.loaders import shadow
 
 
-class Kept(NamedTuple):
-    pid: int
-    purpose: object
-    clone: DataLoader[Any]
-    # Whatever else the workers need.
-    extra: Any
+class Kept:
+    """Stands in for the iterator that holds the workers. `extra` is whatever else they need."""
 
+    def __init__(self, clone: DataLoader[Any], purpose: object, extra: Any) -> None:
+        self.clone, self.extra, self.key = clone, extra, (os.getpid(), purpose)
 
-_by_loader: Any = WeakIdKeyDictionary()
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.clone._iterator, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def _reset(self, loader: DataLoader[Any]) -> None:
+        """torch calls this for a loop over the bare loader, which cannot use our workers."""
+        loader._iterator = loader._get_iterator()
 
 
 class Keeper:
-    """One wrapper's access. Wrappers with an equal `purpose` share the workers.
+    """One wrapper's access. Wrappers with an equal `purpose` share the workers."""
 
-    A wrapper that is not `lasting` serves one epoch, and so cannot keep them by itself.
-    """
-
-    def __init__(self, loader: DataLoader[Any], purpose: object, lasting: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], purpose: object) -> None:
         self._loader, self._purpose = loader, purpose
-        self._table = _by_loader
-        hooks = loader.collate_fn, loader.worker_init_fn
-        if lasting and any(
-            hasattr(h, "__self__") or getattr(h, "__closure__", None) for h in hooks
-        ):
-            # A method or closure may lead back to the loader, which could then never be collected.
-            self._table = WeakIdKeyDictionary()
 
     def find(self) -> Kept | None:
-        kept: Kept | None = self._table.get(self._loader)
-        return kept if kept and (kept.pid, kept.purpose) == (os.getpid(), self._purpose) else None
+        held = vars(self._loader).get("_iterator")
+        return held if isinstance(held, Kept) and held.key == (os.getpid(), self._purpose) else None
+
+    def has_its_own(self) -> bool:
+        """Whether persistent workers were started by a loop over the bare loader."""
+        return not isinstance(vars(self._loader).get("_iterator"), Kept | None)
 
     def keep(self, clone: DataLoader[Any], extra: Any) -> None:
-        self._table[self._loader] = Kept(os.getpid(), self._purpose, clone, extra)
+        vars(self._loader)["_iterator"] = Kept(clone, self._purpose, extra)
 
     def stop(self) -> None:
         if kept := self.find():
-            del self._table[self._loader]
+            self._loader._iterator = None
             shadow.stop_workers(kept.clone._iterator)

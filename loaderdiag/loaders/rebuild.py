@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 
-from loaderdiag.loaders import facts
+from loaderdiag.loaders import facts, parts
 
 
 def why_not_rebuildable(loader: Any) -> str | None:
@@ -24,10 +24,18 @@ def why_not_rebuildable(loader: Any) -> str | None:
     samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
     if any(isinstance(sampler, Iterator) for sampler in samplers):
         return "its sampler is a one-shot iterator, which would be used up"
-    parts = loader.dataset, *getattr(loader.dataset, "__dict__", {}).values()
-    if is_stream(loader) and not loader.num_workers and any(isinstance(p, Iterator) for p in parts):
+    if not loader.num_workers and is_used_up_without_workers(loader):
         return "its dataset reads from a one-shot iterator, which would be used up"
     return None
+
+
+def is_used_up_without_workers(loader: DataLoader[Any]) -> bool:
+    """A worker reads its own copy of an iterator that the dataset holds."""
+    held = parts.reachable(loader.dataset) if is_stream(loader) else ()
+    datasets = (part for part in held if issubclass(type(part), IterableDataset))
+    return any(
+        isinstance(part, Iterator) for each in datasets for part in (each, *vars(each).values())
+    )
 
 
 def is_stream(loader: DataLoader[Any]) -> bool:
@@ -48,26 +56,13 @@ def index_sampler(loader: DataLoader[Any]) -> str:
     return "sampler" if loader.batch_sampler is None else "batch_sampler"
 
 
-def detached(dataset: Any) -> Any:
-    """A shallow copy, so that a file which it opens on first use is not open in the original.
-
-    Workers that were forked later would share that file's position.
-    """
-    dataset = copy.copy(dataset)
-    if isinstance(dataset, Subset):
-        dataset.dataset = detached(dataset.dataset)
-    elif isinstance(dataset, ConcatDataset):
-        dataset.datasets = list(map(detached, dataset.datasets))
-    return dataset
-
-
 def terminate_workers(iterator: Any) -> None:
     """torch would wait five seconds for each one that hangs."""
     for worker in getattr(iterator, "_workers", ()):
         worker.terminate()
 
 
-class _AfterUsers:
+class AfterUsers:
     """A `worker_init_fn` that calls the user's first."""
 
     def __init__(self, users: Callable[[int], None] | None) -> None:
@@ -78,7 +73,7 @@ class _AfterUsers:
             self._users(worker)
 
 
-class OneThread(_AfterUsers):
+class OneThread(AfterUsers):
     def __call__(self, worker: int) -> None:
         from threadpoolctl import threadpool_limits
 
@@ -89,7 +84,7 @@ class OneThread(_AfterUsers):
             cv2.setNumThreads(0)
 
 
-class SameSeed(_AfterUsers):
+class SameSeed(AfterUsers):
     """Random augmentation would hide that two workers read the same items."""
 
     def __call__(self, worker: int) -> None:

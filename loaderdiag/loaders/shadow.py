@@ -28,11 +28,6 @@ def catch_up(clone: DataLoader[Any], loader: DataLoader[Any]) -> DataLoader[Any]
     return clone
 
 
-def has_running_workers(loader: DataLoader[Any]) -> bool:
-    """Whether persistent workers were started by iterating over `loader` itself."""
-    return loader._iterator is not None
-
-
 def stop_workers(iterator: Iterator[Any] | None) -> bool:
     """Stop an iterator's workers now, whoever else holds it. False if one may still run."""
     iterator = getattr(iterator, "__wrapped__", iterator)

@@ -7,11 +7,14 @@ import contextlib
 import itertools
 import multiprocessing.util
 import os
+import tempfile
 import threading
 import time
 from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import psutil
 
 from loaderdiag.errors import raise_if_from_signal, warn
 from loaderdiag.trace import capture, framing
@@ -26,6 +29,7 @@ _SAMPLED_SHARE, _SAMPLED_EVERY_S = 0.1, 60
 # What may wait for a disk that does not answer.
 _BACKLOG_BYTES = 16 << 20
 _WAIT_FOR_DISK_S = 5
+_CLOCK_SLACK_S = 2
 
 _by_folder: dict[Path, Capture] = {}
 
@@ -135,7 +139,7 @@ class Capture:
                 )
                 thread.start()
                 on_failure.pop_all()
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, psutil.Error) as error:
             raise_if_from_signal(error)
             self.fail(getattr(error, "strerror", None) or repr(error))
             return
@@ -203,7 +207,15 @@ def _run_to_join(folder: Path, world_size: int) -> int:
         return 1
     run, name = max(known)
     can_join = world_size > 1 and capture.world_size_of(folder / name) in (None, world_size)
-    return run if can_join else run + 1
+    return run if can_join and not _is_older_than_us(folder, run, known) else run + 1
+
+
+def _is_older_than_us(folder: Path, run: int, known: list[tuple[int, str]]) -> bool:
+    """Whether nothing was written to it since this process began, by the disk's own clock."""
+    written_s = max(os.stat(folder / name).st_mtime for number, name in known if number == run)
+    with tempfile.TemporaryFile(dir=folder) as new:
+        quiet_s = os.fstat(new.fileno()).st_mtime - written_s
+    return quiet_s > time.time() - psutil.Process().create_time() + _CLOCK_SLACK_S
 
 
 def _write(fd: int, data: bytes) -> None:

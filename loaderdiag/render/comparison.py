@@ -29,11 +29,12 @@ def plain_text(comparison: Comparison, names: tuple[str, str]) -> str:
         ("time", *(words.duration(run["wall_s"]) for run in runs)),
         ("verdict", *(run["verdict"] or "none" for run in runs)),
     ]
+    loaders = [f", loader {run['name']}" if run["name"] else "" for run in runs]
     findings = [("Gone", comparison.gone), ("New", comparison.new)]
     return terminal.plain_text(
         terminal.spaced(
             Text(headline(comparison)),
-            terminal.labelled(zip("AB", names, strict=True)),
+            terminal.labelled(zip("AB", map(str.__add__, names, loaders), strict=True)),
             terminal.columns(("", "A", "B"), rows),
             terminal.columns((f"For {_SAMPLES:,} samples", "A", "B", "change"), _moved(comparison)),
             terminal.labelled(

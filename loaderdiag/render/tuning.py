@@ -83,12 +83,16 @@ def code(summary: Summary) -> str:
     yours = next(trial["settings"] for trial in summary["trials"] if trial["is_yours"])
     names = ["num_workers", "pin_memory", "persistent_workers"]
     shown = {name: best[name] for name in names if best[name] != yours[name] or name == names[0]}
-    if best["prefetch_factor"] != yours["prefetch_factor"]:
-        shown["prefetch_factor"] = best["prefetch_factor"] if best["num_workers"] else None
+    if yours["num_workers"] and not best["num_workers"]:
+        shown["prefetch_factor"] = None
+        lines.append("# Without workers, torch refuses a timeout and a multiprocessing_context.")
+    elif best["prefetch_factor"] != yours["prefetch_factor"]:
+        shown["prefetch_factor"] = best["prefetch_factor"]
     if best["one_thread"]:
         shown["worker_init_fn"] = "one_thread"
         lines += [
             "def one_thread(worker):  # with OpenCV, add cv2.setNumThreads(0)",
+            "    ...  # first your own worker_init_fn, if you have one",
             "    threadpoolctl.threadpool_limits(1)",
             "    torch.set_num_threads(1)",
         ]

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from loaderdiag.device import batch as batches
 from loaderdiag.device import cuda
-from loaderdiag.loaders import facts
+from loaderdiag.loaders import facts, parts
 
 _Undo = Callable[[], object]
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -25,16 +25,15 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 def preserved(objects: Any, loader: Any = None) -> Iterator[None]:
     """Restore `objects`, the global generators and those of `loader`, however the block ends."""
     objects = _checked(objects)
-    parts = _parts(loader)
-    generators = [getattr(part, "generator", None) for part in parts]
-    generators = [found for found in generators if isinstance(found, _GENERATORS)]
+    generators = [part for part in parts.reachable(loader) if issubclass(type(part), _GENERATORS)]
+    generators = [each for each in generators if not isinstance(each, random.SystemRandom)]
     # The stack goes on after a failure, and ends with the generators: loading a state may draw.
     with ExitStack() as stack:
         stack.callback(_rewind_new_cuda_generators, known=len(cuda.generators()))
         for generator in (random, np.random, torch.default_generator, *cuda.generators()):
             stack.callback(_generator(generator))
         snapshot = _Snapshot()
-        for item in (*generators, *filter(_has_state_dict, parts), *objects):
+        for item in (*generators, *filter(_has_state_dict, _with_samplers(loader)), *objects):
             for undo in snapshot.undos(item):
                 stack.callback(undo)
         yield
@@ -58,11 +57,11 @@ def _has_state_dict(item: Any) -> bool:
     return all(map(callable, methods)) and not isinstance(item, type)
 
 
-def _parts(loader: Any) -> list[Any]:
-    parts = [loader, facts.setting(loader, "sampler"), facts.setting(loader, "batch_sampler")]
+def _with_samplers(loader: Any) -> list[Any]:
+    found = [loader, facts.setting(loader, "sampler"), facts.setting(loader, "batch_sampler")]
     for _ in range(2):  # a sampler is often wrapped in others
-        parts += [getattr(part, "sampler", None) for part in parts]
-    return list({id(part): part for part in parts if part is not None}.values())
+        found += [getattr(part, "sampler", None) for part in found]
+    return list({id(part): part for part in found if part is not None}.values())
 
 
 def _generator(generator: Any) -> _Undo:

@@ -26,7 +26,7 @@ class _Seen:
     recorder: Recorder
     loader: Any
     start_s: float
-    # The steps in which autograd recorded something, as it does not in validation.
+    # The steps that had a backward pass.
     trained: int = 0
 
 
@@ -34,15 +34,15 @@ class Scout:
     def __init__(self, budget_s: float, epochs: int) -> None:
         self._budget_s, self._epochs = budget_s, epochs
         self._seen: dict[Recorder, _Seen] = {}
-        self._nodes = _autograd_nodes()
+        self._passes = _backward_passes()
         self._outcome: tuple[str | None, Tuned] | Exception | None = None
 
     def is_done_after(self, recorder: Recorder, epoch: MeasuredEpoch, loader: Any) -> bool:
         """Call it before each batch. It tunes while the script's files and memory are in place."""
         if self._outcome is None:
             seen = self._seen.setdefault(recorder, _Seen(recorder, loader, time.monotonic()))
-            before, self._nodes, seen.loader = self._nodes, _autograd_nodes(), loader
-            seen.trained += self._nodes != before and torch.is_grad_enabled()
+            before, self._passes, seen.loader = self._passes, _backward_passes(), loader
+            seen.trained += self._passes > before + 1
             if not self._is_known(seen):
                 return False
             epoch.abandon()
@@ -64,7 +64,7 @@ class Scout:
             return seen.trained >= _LEAST_STEPS
         return (
             seen.trained >= (_LEAST_STEPS if waited_s > _PATIENCE_S else _ENOUGH_STEPS)
-            # A step that replays a CUDA graph, or that only infers, records nothing.
+            # A step that replays a CUDA graph, or that only infers, has no backward pass.
             or (waited_s > max(self._budget_s, 60) and seen.recorder.steps >= _ENOUGH_STEPS)
         )
 
@@ -86,5 +86,11 @@ class Scout:
             self._outcome = error
 
 
-def _autograd_nodes() -> int:
-    return int(torch._C._autograd._get_sequence_nr())
+def _backward_passes() -> int:
+    """So far in this process, with one for each call of this. torch numbers them as they run."""
+    numbers: list[int] = []
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+        leaf.register_hook(lambda _: numbers.append(torch._C._current_graph_task_id()))
+        leaf.backward()
+    return numbers[0]

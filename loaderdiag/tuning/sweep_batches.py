@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from loaderdiag.device import batch as batches
 from loaderdiag.device import stored
 from loaderdiag.feed.feeder import Feeder
-from loaderdiag.loaders import rebuild, shadow
+from loaderdiag.loaders import parts, rebuild, shadow
 from loaderdiag.loaders.proxy import LoaderProxy
 
 
@@ -106,7 +106,7 @@ class _Rebuilt:
         loader = self._loader
         iterator = iter(
             DataLoader(
-                copy.copy(loader.dataset) if rebuild.is_stream(loader) else loader.dataset,
+                loader.dataset if loader.num_workers else parts.detached(loader.dataset),
                 collate_fn=loader.collate_fn,
                 num_workers=min(loader.num_workers, 1),
                 prefetch_factor=1 if loader.num_workers else None,
@@ -125,8 +125,7 @@ class _Rebuilt:
     def _batching(self, size: int) -> dict[str, Any]:
         if rebuild.is_stream(self._loader):
             return {"batch_size": size, "drop_last": True}
-        # A copy, because a sampler may count its epochs.
-        sampler = copy.copy(_checked_batching(self._loader).sampler)
+        sampler = parts.detached(_checked_batching(self._loader).sampler)
         indices = list(islice(sampler, size))
         if len(indices) < size:
             raise TooFewSamples

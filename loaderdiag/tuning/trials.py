@@ -1,8 +1,8 @@
 """Running a short epoch under one setting."""
 
-import copy
 import time
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from loaderdiag.device import host
 from loaderdiag.errors import raise_if_from_signal
 from loaderdiag.feed.feeder import Feeder
 from loaderdiag.feed.options import Options
-from loaderdiag.loaders import rebuild
+from loaderdiag.loaders import parts, rebuild
 from loaderdiag.record.probes.instrument import Probes
 from loaderdiag.record.recorder import Recorder
 from loaderdiag.record.wrapper import MeasuredLoader
@@ -62,7 +62,7 @@ class Indices:
         self._fixed: list[Any] | None = None
 
     def fix(self, steps: int) -> None:
-        self._fixed = list(islice(self._own_copy(), steps))
+        self._fixed = list(islice(parts.detached(self._sampler), steps))
 
     def __len__(self) -> int:
         return self.steps
@@ -74,15 +74,8 @@ class Indices:
         """`chain` does not pass `close` on to the sampler, as a bare `yield from` would."""
         if self._unread is not None:
             yield from chain(self._unread)
-        self._unread = iter(self._own_copy())
+        self._unread = iter(parts.detached(self._sampler))
         yield from chain(self._unread)
-
-    def _own_copy(self) -> Any:
-        """A sampler may count its epochs."""
-        sampler = copy.copy(self._sampler)
-        if hasattr(sampler, "sampler"):
-            sampler.sampler = copy.copy(sampler.sampler)
-        return sampler
 
 
 class Trials:
@@ -98,6 +91,11 @@ class Trials:
         self.indices = Indices(getattr(loader, self._sampler))
         self._has_stepped = False
 
+    @cached_property
+    def _own_dataset(self) -> Any:
+        """For trials without workers, which read it in this process."""
+        return parts.detached(self.loader.dataset)
+
     def run(
         self, candidate: Candidate, plan: Plan, probes: bool = False, **changes: Any
     ) -> Analysis:
@@ -106,7 +104,7 @@ class Trials:
         if not rebuild.is_stream(self.loader):
             changes[self._sampler] = self.indices
         if not candidate.workers:
-            changes["dataset"] = rebuild.detached(self.loader.dataset)
+            changes["dataset"] = self._own_dataset
         loader = rebuild.with_arguments(self.loader, **arguments(candidate, self.loader) | changes)
         inside, prefetch = Probes(None) if probes else None, candidate.settings.prefetch
         feeder = Feeder(loader, self.device, prefetch, self.options, True, inside)

@@ -25,6 +25,7 @@ _FIRST, _TRIAL, _EXPLORING = 0.06, 0.015, 0.6
 # The most that a trial may take for the sake of its many workers, and how many are never too many.
 _DEAREST, _FEW_WORKERS = 0.15, 4
 _MOST_STEPS = 2000
+_SHORTER = 0.8
 _LEAST_PATIENCE_S = 3
 # The shares of free memory and of free /dev/shm that batches and workers may take.
 _MEMORY_SHARE, _SHM_SHARE = 0.5, 0.8
@@ -47,6 +48,7 @@ class Tuner:
         self._longest = _MOST_STEPS
         self._took_s: dict[Candidate, float] = {}
         self._too_dear: set[int] = set()
+        self._least_workers = int(rebuild.is_used_up_without_workers(trials.loader))
 
     @property
     def elapsed_s(self) -> float:
@@ -63,21 +65,21 @@ class Tuner:
         self.samples_a_step = first.summary["samples"] and (
             first.summary["samples"] / first.summary["steps"]
         )
-        most = self._most_workers()
-        self._begin_search(first, most)
+        self._most_workers = self._limit_on_workers()
+        self._begin_search(first)
         for take_look in (self._look_at_a_few_workers, self._warm_up):
             if look := take_look():
-                self._begin_search(look, most)
-        search = self.search
-        assert search is not None
-        while candidate := search.next(self.elapsed_s < _EXPLORING * self.budget_s, self._fits):
-            self._try(search, candidate)
-        self._note_what_was_too_dear(search.choice()[0])
+                self._begin_search(look)
+        assert self.search is not None
+        exploring_s = _EXPLORING * self.budget_s
+        while candidate := self.search.next(self.elapsed_s < exploring_s, self._fits):
+            self._try(self.search, candidate)
+        self._note_what_was_too_dear(self.search.choice()[0])
 
     def _first_look(self) -> Analysis | None:
         """The user's own settings, or failing that the plainest."""
         errors = []
-        for workers in dict.fromkeys((self.own.workers, 0, 1)):
+        for workers in dict.fromkeys((self.own.workers, self._least_workers, 1)):
             candidate = self.own.changed(num_workers=workers, persistent_workers=False)
             enough_ns = host.now_ns() + round(min(_FIRST * self.budget_s, 3) * 1e9)
             least = 2 * MIN_STEPS + workers * candidate.settings.prefetch_factor
@@ -101,7 +103,7 @@ class Tuner:
             raise crashes[0]
         return None
 
-    def _most_workers(self) -> float:
+    def _limit_on_workers(self) -> float:
         if not rebuild.is_stream(self.trials.loader):
             return inf
         shards = sharding.check(self.trials, self.own, self._deadline_ns)
@@ -115,12 +117,17 @@ class Tuner:
                 self.failures[self.own] = "wrong: each worker yields the same data"
         return 1
 
-    def _begin_search(self, look: Analysis, most_workers: float) -> None:
+    def _begin_search(self, look: Analysis) -> None:
         assert look.inside is not None
         assert look.predictor is not None
+        self._basis, self._took_s = look, {}
         self._model, inside, ranks = look.predictor, look.inside, host.ranks_on_node()
         counts = {0, 1, self.own.workers, *what_if.worker_counts(self._model)}
-        counts = {count for count in counts if count <= min(most_workers, self.steps)}
+        counts = {
+            count
+            for count in counts
+            if self._least_workers <= count <= min(self._most_workers, self.steps)
+        }
         self._too_dear = self._too_dear_among(counts)
         forks = facts.start_method(self.trials.loader) == "fork"
         private = [sample.private_bytes or 0 for sample in inside.probed.processes]
@@ -190,6 +197,7 @@ class Tuner:
         except Failed as failure:
             self._fail(candidate, failure)
             return None
+        self._learns_length(look, steps)
         return look if look.predictor and look.predictor.fits else None
 
     def _try(self, search: Search, candidate: Candidate) -> None:
@@ -198,6 +206,8 @@ class Tuner:
             trial = self.trials.run(candidate, self._plan(candidate, steps))
         except Failed as failure:
             return self._fail(candidate, failure)
+        if self._learns_length(trial, steps):
+            return None
         last = trial.summary["epochs"][-1]
         ended = last["complete"] and last["steps"] < steps
         length = last["steps"] if ended else self.steps
@@ -209,6 +219,20 @@ class Tuner:
             search.record(candidate, epoch_s, starved)
             self._say(candidate, render.speed(self.rate(epoch_s), epoch_s))
         return None
+
+    def _learns_length(self, trial: Analysis, asked: int) -> bool:
+        """If a stream ends well before it was thought to, the search begins again."""
+        last = trial.summary["epochs"][-1]
+        if not last["complete"] or last["steps"] >= asked:
+            return False
+        steps = last["steps"]
+        if last["samples"] and self.samples_a_step:  # each worker may end on a short batch
+            steps = ceil(last["samples"] / self.samples_a_step)
+        if not 0 < steps < _SHORTER * self.steps:
+            return False
+        self.steps = steps
+        self._begin_search(self._basis)
+        return True
 
     def rate(self, epoch_s: float) -> float | None:
         return self.samples_a_step and self.samples_a_step * self.steps / epoch_s

@@ -33,7 +33,7 @@ def _epoch(workload, contender):
     _start_cold()
     steps, round_ = len(workload.loader()), max(workload.loader().num_workers, 4)
     first = 2 * round_ + max(0, steps // 4 // round_ - 2) * round_
-    last = steps - round_
+    first, last = workload.window or (first, steps - round_)
     edges = []
     cpu_start, start = sum(os.times()[:4]), drained_clock()
     batches = contender(workload)

@@ -14,7 +14,7 @@ from benchmarks.measure import drained_clock, interleave
 # Turns are short, since a shared host changes its speed within a second.
 TURN_S = 0.008
 LEAST_TURNS = 7
-SWEEP_S = 20
+SWEEP_S = 6 if torch.cuda.is_available() else 20
 
 
 def _dense_steps_s(step, batches):

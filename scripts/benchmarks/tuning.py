@@ -36,18 +36,18 @@ def _speed(workload, epochs=None, prefetch=False, **settings):
     return {"samples/s": _train(workload, loader, epochs or workload.epochs)}
 
 
-def _each_workload(wanted):
+def _warm(name):
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    for name in filter(wanted, WORKLOADS):
-        workload = WORKLOADS[name]()
-        _speed(workload, 1, num_workers=4)
-        yield name, workload
+    workload = WORKLOADS[name]()
+    _speed(workload, 1, num_workers=4)
+    return workload
 
 
 def predict(repeats, wanted):
     """Each repeat predicts every count from one run of one epoch, with each basis."""
     counts, rows, errors = [count for count in _LADDER if count <= 2 * host.cores()], {}, {}
-    for name, workload in _each_workload(wanted):
+    for name in filter(wanted, WORKLOADS):
+        workload = _warm(name)
 
         def look(workers, workload=workload):
             loader = loaderdiag.wrap(workload.loader(num_workers=workers), DEVICE)
@@ -126,32 +126,32 @@ def _timed(search, *args):
     return search(*args), time.monotonic() - start
 
 
-def tune(repeats, wanted):
+def tune(name, repeats, wanted):
     """Every choice is measured afresh, the grid's too, since its winner was partly lucky."""
-    rows = {}
-    for name, workload in _each_workload(wanted):
-        grid = _timed(_best_of_grid, workload)
-        found = {"full grid": grid, "tune": _timed(_ours, workload, min(grid[1] / 5, 60))}
-        found["defaults"] = {"num_workers": 0}, None
-        if importlib.util.find_spec("lightning"):
-            found["Lightning"] = _lightning(workload), None
-        if importlib.util.find_spec("loadtune") and not workload.settings:
-            found["loadtune"] = _timed(_loadtune, workload)
-        runs = {way: partial(_speed, workload, **chosen) for way, (chosen, _) in found.items()}
-        samples = interleave(runs, repeats)
-        best = statistics.median(samples["full grid"]["samples/s"])
-        for way, (settings, search_s) in found.items():
-            changed = [key for key, value in settings.items() if value is True]
-            changed += [
-                f"factor {f}" for f in [settings.get("prefetch_factor")] if f not in (2, None)
-            ]
-            rows[f"{name}: {way}"] = {
-                "choice": [f"{settings['num_workers']} workers", *changed],
-                "% of the grid's best": [100 * rate / best for rate in samples[way]["samples/s"]],
-                "search s": [] if search_s is None else [search_s],
-            }
+    workload, rows = _warm(name), {}
+    grid = _timed(_best_of_grid, workload)
+    found = {"full grid": grid, "tune": _timed(_ours, workload, min(grid[1] / 5, 60))}
+    found["defaults"] = {"num_workers": 0}, None
+    if wanted("Lightning") and importlib.util.find_spec("lightning"):
+        found["Lightning"] = _lightning(workload), None
+    if wanted("loadtune") and importlib.util.find_spec("loadtune") and not workload.settings:
+        found["loadtune"] = _timed(_loadtune, workload)
+    runs = {way: partial(_speed, workload, **chosen) for way, (chosen, _) in found.items()}
+    samples = interleave(runs, repeats)
+    best = statistics.median(samples["full grid"]["samples/s"])
+    for way, (settings, search_s) in found.items():
+        changed = [key for key, value in settings.items() if value is True]
+        changed += [f"factor {f}" for f in [settings.get("prefetch_factor")] if f not in (2, None)]
+        rows[way] = {
+            "choice": [f"{settings['num_workers']} workers", *changed],
+            "% of the grid's best": [100 * rate / best for rate in samples[way]["samples/s"]],
+            "search s": [] if search_s is None else [search_s],
+        }
     return rows
 
 
 _PREFIX = "" if DEVICE else "cpu-"
-BENCHMARKS = {f"{_PREFIX}predict": predict, f"{_PREFIX}tune": tune}
+BENCHMARKS = {
+    f"{_PREFIX}predict": predict,
+    **{f"{_PREFIX}tune-{name}": partial(tune, name) for name in WORKLOADS},
+}

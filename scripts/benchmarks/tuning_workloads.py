@@ -48,7 +48,7 @@ def _images(count, size):
 def jpeg():
     pipeline = transforms.Compose([transforms.RandomResizedCrop(224), transforms.ToTensor()])
     photos = ImageFolder(image_folder(64, 500, 375), pipeline)
-    return Workload(Repeated(photos, 60 * 16), 16, _image_step(8))
+    return Workload(Repeated(photos, 40 * 16), 16, _image_step(8))
 
 
 def in_ram():
@@ -56,7 +56,7 @@ def in_ram():
 
 
 def io_bound():
-    latencies_s = np.random.default_rng(0).lognormal(np.log(0.002), 0.5, 100 * 16)
+    latencies_s = np.random.default_rng(0).lognormal(np.log(0.002), 0.5, 70 * 16)
 
     def fetch(index):
         time.sleep(latencies_s[index])

@@ -25,6 +25,8 @@ class Workload:
     settings: dict = field(default_factory=dict)
     # Further contenders, as functions from this workload to an iterable of device batches.
     extras: dict = field(default_factory=dict)
+    # The steps between which the steady state is timed, if the usual ones will not do.
+    window: tuple[int, int] | None = None
 
     def loader(self, dataset=None, **settings):
         workers = min(self.workers, host.cores())
@@ -98,7 +100,8 @@ def w3():
 
     dataset = Repeated(datasets.ImageFolder(folder.name, augment), length)
     extras = {"Prefetcher, GPU decoding": decode}
-    return Workload(dataset, 128, 14, models.resnet("resnet18"), extras=extras)
+    # A contender that starts slowly has up to two rounds of finished batches in hand.
+    return Workload(dataset, 128, 14, models.resnet("resnet18"), extras=extras, window=(40, 68))
 
 
 def w4():

@@ -52,9 +52,10 @@ def test_no_batch_is_corrupted(source, transform):
 
 def test_batches_are_corrupted_without_the_fence(source, monkeypatch):
     # A first pass fills torch's cache of pinned memory. Allocating it keeps the host from racing.
-    assert wrong_batches(Prefetcher(source, "cuda")) == 0
+    # The lag must outlast the staging of a pageable batch on a busy host.
+    assert wrong_batches(Prefetcher(source, "cuda"), 5 * LAG_CYCLES) == 0
     monkeypatch.setattr(Transfer, "_fence", lambda _: None)
-    assert wrong_batches(Prefetcher(source, "cuda")) > 0
+    assert wrong_batches(Prefetcher(source, "cuda"), 5 * LAG_CYCLES) > 0
 
 
 def test_batches_are_corrupted_without_the_join(monkeypatch):

@@ -32,7 +32,7 @@ def main():
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
-        losses += [batch["x"].sum() for batch in validation]
+        losses += [batch["x"].to(device).sum() for batch in validation]
     publish(losses)
 
 

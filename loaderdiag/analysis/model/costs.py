@@ -17,6 +17,9 @@ Seconds = NDArray[np.float64]
 # With the cores this busy, time off a core is taken to be a wait for one, if nothing else says.
 _SATURATED = 0.85
 _MOSTLY = 0.5
+# A fork copies the process's page tables, and an exit frees them. Beyond the second size, memory is
+# mostly arrays, which may lie in huge pages.
+_FORK_S_A_GB, _STOP_S_A_GB, _PAGED_GB = 0.032, 0.045, (0.3, 2.0)
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,15 @@ def usable_cores(trace: Trace) -> float:
     around = trace.surroundings
     cores = min(trace.setup.cores or 1, around.quota_cores or float("inf"))
     return max(cores / around.ranks_on_node, 1) if around.ranks_on_node > 1 else cores
+
+
+def usual_startup(trace: Trace, inside: Inside) -> Startup:
+    """For a run that had no workers to measure."""
+    if inside.probed.loader.start_method != "fork":  # each imports torch anew
+        return Startup(0.012, Work(2.0), 0.4)
+    held = max((sample.anonymous_bytes for sample in trace.surroundings.main), default=0)
+    gb = float(np.clip(held / 1e9, *_PAGED_GB))
+    return Startup(_FORK_S_A_GB * gb, Work(0.006), _STOP_S_A_GB * gb)
 
 
 def busy_threads(inside: Inside) -> int:

@@ -10,16 +10,13 @@ import numpy as np
 
 from loaderdiag.analysis.accounting import Books
 from loaderdiag.analysis.inside import Inside
-from loaderdiag.analysis.model.costs import Seconds, Startup, costs_of
+from loaderdiag.analysis.model.costs import Seconds, costs_of, usual_startup
 from loaderdiag.analysis.model.pipeline import Pipeline, Work, cycle_length, epoch_s
 from loaderdiag.analysis.model.settings import Settings
 from loaderdiag.analysis.model.transport import transport
 from loaderdiag.analysis.verdict import NOTABLE_LOSS
 from loaderdiag.trace.thinned import Totals
 
-# For a run that had no workers to measure. Any other start method imports torch anew.
-_FORKED = Startup(0.012, Work(0.006), 0.008)
-_SPAWNED = Startup(0.012, Work(2.0), 0.4)
 # The model is not used if it misses the run that it was made from by more than this.
 _MISFIT = 0.25
 # How far fitting may scale what workers spend on making a batch, and on handing it over.
@@ -122,7 +119,7 @@ class Predictor:
         host_s, device_s = _cycle(costs.host_s, length), _cycle(costs.device_s, length)
         # A host that waits for the device in each step waits for the copy too.
         host_copy_s = way.copy_s * (host_s.sum() >= device_s.sum())
-        by_default = _FORKED if inside.probed.loader.start_method == "fork" else _SPAWNED
+        by_default = usual_startup(self._books.trace, inside)
         startup = costs.startup or by_default
         stop_s = by_default.stop_s if startup.stop_s is None else startup.stop_s
         return Pipeline(

@@ -14,12 +14,14 @@ from loaderdiag.analysis.model.settings import Settings
 _COPY = 1 / 5e9
 _FRESH_SHARED = 1 / 1.3e9
 _UNMAP = 1 / 6e9
-_PIN = 1 / 3.2e9
+# The first read of a worker's segment in the main process, and unmapping it.
+_MAP = 1 / 2.3e9
+_PIN = 1 / 5e9
 _UPLOAD_PINNED = 1 / 44e9
 _UPLOAD_PAGEABLE = 1 / 7e9
 # Seconds for a storage:
 _SHARE = 0.25e-3
-_RECEIVE = 0.45e-3
+_RECEIVE = 0.35e-3
 _STACK = 10e-6
 # Seconds for an item's field, and for a batch on each side of a queue:
 _STACK_ITEM = 0.5e-6
@@ -50,7 +52,9 @@ def transport(
     collate_s, receive_s = _hand_over(wanted, recorded, books, inside, costs)
     pin_s = 0.0
     if on_gpu and wanted.pin_memory and _path(wanted) != "ring":
-        pin_s = inside.pin_s or inside.nbytes * _PIN
+        pin_s = inside.nbytes * (_MAP if wanted.num_workers else _PIN)
+        if _path(wanted) == _path(recorded):
+            pin_s = inside.pin_s or pin_s
     copy_s = _copy_s(wanted, recorded, books) if on_gpu else 0
     more_shared = (_path(wanted) == "queue") - (_path(recorded) == "queue")
     release_s = 0 if on_gpu else more_shared * inside.nbytes * _UNMAP
@@ -66,6 +70,9 @@ def _hand_over(
 ) -> tuple[float, float]:
     path, nbytes, storages = _path(wanted), inside.nbytes, inside.storages
     by_default = inside.probed.loader.collate_name is None
+    stored = sum(field.storage_bytes for field in inside.probed.fields)
+    if by_default and _path(recorded) == "ring":  # there, the fields are views of one slot
+        storages, stored = len(inside.probed.fields), nbytes
     collate_s = costs.collate_s
     stacking_s = nbytes * _COPY + storages * (_STACK + inside.items_a_batch * _STACK_ITEM)
     if inside.probed.loader.tensor_dataset and by_default and wanted.prefetch > recorded.prefetch:
@@ -79,7 +86,6 @@ def _hand_over(
     if path == "direct":
         return collate_s, 0
     if path == "queue":
-        stored = sum(field.storage_bytes for field in inside.probed.fields)
         sharing_s = stored * _FRESH_SHARED + storages * _SHARE
         return collate_s + sharing_s + _QUEUE, _QUEUE + storages * _RECEIVE
     stacked = by_default and inside.items_a_batch > 1
@@ -89,11 +95,22 @@ def _hand_over(
 
 
 def _copy_s(wanted: Settings, recorded: Settings, books: Books) -> float:
+    """An estimate, which the recorded copy corrects as far as the two ways are alike."""
     steady = books.is_steady
-    if (wanted.prefetch, wanted.pin_memory) == (recorded.prefetch, recorded.pin_memory):
-        return float(books.copy[steady].mean()) / 1e9
-    nbytes = float(books.transfer_bytes[steady].mean())
-    if wanted.prefetch:
-        staging_s = 0 if wanted.num_workers or wanted.pin_memory else nbytes * _COPY
-        return max(nbytes * _UPLOAD_PINNED - books.compute[steady].mean() / 1e9, 0) + staging_s
-    return nbytes * (_UPLOAD_PINNED if wanted.pin_memory else _UPLOAD_PAGEABLE)
+    nbytes, step_s = float(books.transfer_bytes[steady].mean()), books.compute[steady].mean() / 1e9
+    copy_s, before_s = (_usual_copy_s(each, nbytes, step_s) for each in (wanted, recorded))
+    if (wanted.prefetch, wanted.pin_memory) != (recorded.prefetch, recorded.pin_memory):
+        return copy_s
+    recorded_s = float(books.copy[steady].mean()) / 1e9
+    if copy_s >= before_s:
+        return recorded_s + copy_s - before_s
+    return recorded_s * copy_s / before_s
+
+
+def _usual_copy_s(settings: Settings, nbytes: float, step_s: float) -> float:
+    if settings.prefetch:
+        staging_s = 0 if settings.num_workers or settings.pin_memory else nbytes * _COPY
+        return max(nbytes * _UPLOAD_PINNED - step_s, 0) + staging_s
+    if settings.pin_memory:
+        return nbytes * _UPLOAD_PINNED
+    return nbytes * (_UPLOAD_PAGEABLE + _MAP * bool(settings.num_workers))

@@ -93,9 +93,9 @@ def sync_exposes_wait(run: Run, inside: Inside) -> Finding | None:
         Rank.CONDITION if inside.making_s <= run.step_s else Rank.DETAIL,
         f"The host waits for the GPU in every step, so the {ms(inside.making_s)} of loading "
         f"cannot overlap the {ms(run.step_s)} of compute.",
-        "Call .item(), .cpu() and print() only every so many steps, or use num_workers=1 or more. "
-        f"With workers: {CHANGES_RANDOMNESS.lower()}",
-        min(run.stall_s, run.step_s * busy * run.waits),
+        "Call .item(), .cpu() and print() only every so many steps, or use num_workers=1. "
+        f"With a worker: {CHANGES_RANDOMNESS.lower()}",
+        run.saving_with(num_workers=1),
     )
 
 

@@ -132,6 +132,7 @@ class Loan:
 
     # The GPU that is copying from the slot, and the event after which it no longer is.
     reader: tuple[Gpu, Any] | None = None
+    _pid = 0  # for the finaliser, if a signal cuts `__init__` short
 
     def __init__(self, ring: Ring, slot: int, ticket: int, manifest: bytes) -> None:
         self._ring, self._slot, self._ticket, self._pid = ring, slot, ticket, os.getpid()

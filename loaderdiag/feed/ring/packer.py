@@ -13,7 +13,7 @@ from loaderdiag.feed.ring import codec
 from loaderdiag.feed.ring.ledger import Ledger
 from loaderdiag.feed.ring.loan import REFUSED, Detour, Ring, Voucher
 from loaderdiag.feed.ring.slot import FULL, NotForRing, Slot
-from loaderdiag.loaders import shadow
+from loaderdiag.loaders import rebuild, shadow
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
@@ -56,15 +56,9 @@ def _stack(samples: list[torch.Tensor]) -> torch.Tensor | None:
     return torch.stack(samples, out=_destination((len(samples), *first.shape), first.dtype))
 
 
-class WorkerStart:
-    """A `worker_init_fn` that runs the user's first."""
-
-    def __init__(self, users: Callable[[int], None] | None) -> None:
-        self._users = users
-
+class WorkerStart(rebuild.AfterUsers):
     def __call__(self, worker: int) -> None:
-        if self._users is not None:
-            self._users(worker)
+        super().__call__(worker)
         shadow.route_default_collate(_stack)
 
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
-from loaderdiag.device import host, select
+from loaderdiag.device import host
 from loaderdiag.errors import PACKAGE_FOLDER, warn
 from loaderdiag.feed.feeder import Feeder
 from loaderdiag.feed.options import Options
@@ -62,16 +63,14 @@ class Finder:
             recorder.users.add(self)
         return recorder
 
-    def open(self, loader: Any, recorder: Recorder, device: str | None) -> Iterator[Any]:
+    def open(self, loader: Any, recorder: Recorder, device: torch.device | None) -> Iterator[Any]:
         if issubclass(type(loader), Prefetcher):
             old = loader._feeder
             if old.instrument is not recorder.probes:
                 settings = old.device, True, old.options, True, recorder.probes
                 loader._feeder = Feeder(old.loader, *settings)
             return wrapper.open_epoch(recorder, loader._feeder)
-        target = None if device is None else select.resolve(device)[0]
-        feeder = Feeder(loader, target, self._prefetch, Options(), True, recorder.probes)
-        feeder.lasting = False  # to keep it would be to keep the loader, and its workers
+        feeder = Feeder(loader, device, self._prefetch, Options(), True, recorder.probes)
         return wrapper.open_epoch(recorder, feeder)
 
     def _known(self, candidate: Any) -> Origin | None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from loaderdiag.record import session
@@ -20,8 +20,10 @@ if TYPE_CHECKING:
 _PREPARED = ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader")
 
 
-def install(current: session.Session, prefetch: bool = False, device: str | None = None) -> None:
-    """For the rest of the process."""
+def install(
+    current: session.Session, prefetch: bool = False, device: Callable[[], Any] = lambda: None
+) -> None:
+    """For the rest of the process. `device` is called for each loop, once torch is imported."""
     session.current, hooks = current, _Hooks(prefetch, device)
     when_imported("torch.utils.data.dataloader", lambda module: hooks.on_init(module.DataLoader))
     when_imported("accelerate.data_loader", hooks.on_prepared)
@@ -29,7 +31,7 @@ def install(current: session.Session, prefetch: bool = False, device: str | None
 
 
 class _Hooks:
-    def __init__(self, prefetch: bool, device: str | None) -> None:
+    def __init__(self, prefetch: bool, device: Callable[[], Any]) -> None:
         self._prefetch, self._device = prefetch, device
         self._faults = Faults()
         self._installed: set[Any] = set()
@@ -77,4 +79,4 @@ class _Hooks:
     def _measured(self, loader: Any) -> Iterator[Any] | None:
         frame = sys._getframe(1)
         recorder = self._faults.attempt(lambda: self._finder.recorder_for(loader, frame))
-        return None if recorder is None else self._finder.open(loader, recorder, self._device)
+        return None if recorder is None else self._finder.open(loader, recorder, self._device())

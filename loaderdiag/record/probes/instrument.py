@@ -112,7 +112,7 @@ class _Unwrapping(Iterator[Any]):
     """Yields what the DataLoader would have, and files the envelopes."""
 
     _watchdog: watchdog.Watchdog | None = None
-    _finished = True
+    _finished, _pid = True, 0
     _count, _next_count = 0, 2
     # The thread that counted last, and what it found.
     _counted: tuple[int, LoopUsage] | None = None
