@@ -44,6 +44,7 @@ class Loop:
     on_cpu: float = 1
     queued: float = 0
     read_bytes: int = 0
+    other_threads_ns: int | None = None
     gpu_percent: int | None = None
     slow_steps: dict = dataclasses.field(default_factory=dict)
     slow_items: dict = dataclasses.field(default_factory=dict)
@@ -81,7 +82,7 @@ class Loop:
         probed = Probed(
             dataclasses.replace(PLAIN, **self.loader),
             table(Batch, batches),
-            [Usage(MS, round(self.queued * MS), self.read_bytes)],
+            [Usage(MS, round(self.queued * MS), self.read_bytes, self.other_threads_ns)],
             **self.probed,
         )
         readings = [Utilization(step.done_ns, self.gpu_percent) for step in steps] if on_gpu else []
@@ -252,3 +253,14 @@ def test_spinning_threads_beside_a_gpu_do_not_lower_the_worker_count():
 def test_every_finding_has_an_entry_in_the_manual(request):
     manual = (request.config.rootpath / "docs" / "findings.md").read_text()
     assert [cause for cause in PLANTED if f"`{cause}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("pool_ns", "cores", "wants_workers"), [(MS, 2, False), (MS, 16, True), (MS // 50, 2, True)]
+)
+def test_waiting_for_a_pool_that_computes_is_time_on_a_core(pool_ns, cores, wants_workers):
+    pool = {"processes": [ProcessSample(0, 1, 0, 0, None, None, busy_threads=9, cores=cores)]}
+    loop = Loop(items=200, on_cpu=0.02, workers=2, cores=cores, probed=pool)
+    found = [f["id"] for f in dataclasses.replace(loop, other_threads_ns=pool_ns).findings()]
+    assert ("too-few-workers" in found) == wants_workers
+    assert "thread-oversubscription" not in found

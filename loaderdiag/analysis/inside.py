@@ -13,6 +13,7 @@ from loaderdiag.trace.tables import Table
 from loaderdiag.trace.thinned import Thinned
 
 STAGES = ("sampler", "items", "collate", "handover")
+_MOSTLY, _LITTLE = 0.5, 0.25
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ class Inside:
     on_cpu: float
     run_queue: float | None
     off_cpu: float
+    # The part of `on_cpu` in which the worker waited for a pool of its own, and that pool's cores.
+    delegated: float
+    pool_cores: float
+    # In each worker: the threads that compute side by side with its own, and that one.
+    busy_threads: int
     # The stall in nanoseconds: a row for each of STAGES, and a column for each batch.
     charged: NDArray[np.float64]
     # These two are of the whole run, thinned steps included.
@@ -89,6 +95,9 @@ def look_inside(books: Books) -> Inside | None:
     making_s = items_s + collate_s
     on_cpu = min(1.0, float(steady["cpu_ns"].mean()) / 1e9 / making_s) if making_s else 1.0
     run_queue = _run_queue_share(probed, 1 - on_cpu)
+    off_cpu = 1 - on_cpu - (run_queue or 0)
+    threads, pool_cores = _threads(probed, run_queue or 0)
+    delegated = min(off_cpu, pool_cores) if off_cpu > _MOSTLY else 0
     ready = np.maximum(steady["collate_end_ns"], steady["send_end_ns"])
     charged = _charge(books, batches, step_of, items_s, collate_s)
     thinned = books.trace.thinned or Thinned(0)
@@ -105,9 +114,12 @@ def look_inside(books: Books) -> Inside | None:
         pin_s=mean_s("pin_start_ns", "pin_end_ns"),
         ready_s=float(np.maximum(steady["ask_ns"] - ready, 0).mean()) / 1e9,
         items_a_batch=float(steady["items"].mean()),
-        on_cpu=on_cpu,
+        on_cpu=on_cpu + delegated,
         run_queue=run_queue,
-        off_cpu=1 - on_cpu - (run_queue or 0),
+        off_cpu=off_cpu - delegated,
+        delegated=delegated,
+        pool_cores=pool_cores if delegated else 0,
+        busy_threads=1 if delegated else threads,
         charged=charged,
         batches_by_worker=Counter(batches["worker"].tolist()) + thinned.batches,
         charged_s={
@@ -123,6 +135,18 @@ def _run_queue_share(probed: Probed, at_most: float) -> float | None:
     wall_ns = sum(usage.wall_ns for usage in known)
     queued_ns = sum(usage.run_queue_ns or 0 for usage in known)
     return min(queued_ns / wall_ns, at_most) if wall_ns else None
+
+
+def _threads(probed: Probed, run_queue: float) -> tuple[int, float]:
+    """A worker's busy threads, and the cores that all but its own use. Those that wait are idle."""
+    counts = [sample.busy_threads for sample in probed.processes if sample.busy_threads]
+    threads = int(np.median(counts)) if counts else 1
+    known = [usage for usage in probed.usage if usage.other_threads_cpu_ns is not None]
+    wall_ns = sum(usage.wall_ns for usage in known)
+    if threads == 1 or not wall_ns:
+        return threads, 0
+    cores = sum(usage.other_threads_cpu_ns or 0 for usage in known) / wall_ns
+    return (threads, cores) if max(cores, run_queue) > _LITTLE else (1, 0)
 
 
 def _charge(

@@ -39,6 +39,7 @@ class Usage(NamedTuple):
     wall_ns: int
     run_queue_ns: int | None
     read_bytes: int | None
+    other_threads_cpu_ns: int | None = None
 
 
 class ProcessSample(NamedTuple):

@@ -136,7 +136,7 @@ class Tuner:
             worker_counts=sorted(counts - self._too_dear),
             can_pin=look.books.trace.setup.timing == "events",
             can_persist=self.epochs > 1 and self.steps != ENDLESS,
-            workers_have_threads=self._model.costs.making_threads > 1,
+            workers_have_threads=inside.busy_threads > 1,
             batch_bytes=sum(field.storage_bytes for field in inside.probed.fields),
             worker_bytes=max([_FORKED_BYTES if forks else _SPAWNED_BYTES, *private]),
             memory_bytes=_MEMORY_SHARE * host.available_bytes() / ranks,

@@ -1,7 +1,10 @@
 """What the workloads are made of."""
 
+import ctypes
+import gc
 import inspect
 import io
+import platform
 import tempfile
 import time
 from collections.abc import Callable
@@ -37,6 +40,7 @@ class Case:
     needs_gpu: bool
 
     def run(self, fixed):
+        _release_free_memory()
         made = self.build(fixed) if self.cause else self.build()
         # A generator can clean up after its job.
         for job in made if inspect.isgenerator(made) else [made]:
@@ -46,6 +50,13 @@ class Case:
                         job.step(batch) if callable(job.step) else time.sleep(job.step / 1e3)
                 report = loader.report()
         return report
+
+
+def _release_free_memory():
+    """Or a worker would grow, unseen, into the heap that an earlier workload left behind."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def case(cause, setting=False, gpu=False):

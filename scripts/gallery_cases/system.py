@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -98,15 +98,23 @@ def blas_threads_in_each_worker(fixed):
     return Job(DataLoader(Items(400, item), 8, num_workers=host.cores()), 1)
 
 
+def use_threads(count, _):
+    torch.set_num_threads(count)
+
+
+def brightness_curve(_):
+    image = torch.ones(3, 256, 256)
+    return torch.stack([(image * gain).sqrt().mean() for gain in range(20)])
+
+
 @case("thread-oversubscription")
-def a_thread_pool_in_each_worker(fixed):
-    pools, values = {}, np.random.default_rng(0).random((16, 60_000))
-
-    def item(_):
-        pool = pools.setdefault(os.getpid(), ThreadPoolExecutor(1 if fixed else 4 * host.cores()))
-        return sum(row[0] for row in pool.map(np.sort, values))
-
-    return Job(DataLoader(Items(320, item), 8, num_workers=host.cores()), 1)
+def torch_threads_in_each_worker(fixed):
+    """Spawned, since OpenMP's threads hang in the fork of a process that has used them."""
+    start = partial(use_threads, 1 if fixed else host.cores())
+    settings = {"worker_init_fn": start, "multiprocessing_context": "spawn"}
+    return Job(
+        DataLoader(Items(2000, brightness_curve), 8, num_workers=host.cores(), **settings), 1
+    )
 
 
 @case("memory-growth")
@@ -117,7 +125,7 @@ def an_unbounded_cache_in_the_dataset(fixed):
         cache[index % 4 if fixed else index] = np.ones(100_000)
         return index
 
-    return Job(DataLoader(Items(400, item), 4, num_workers=1), 60)
+    return Job(DataLoader(Items(600, item), 4, num_workers=1), 60)
 
 
 @case("memory-growth")

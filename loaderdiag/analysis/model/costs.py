@@ -37,7 +37,7 @@ class Costs:
     making_wait_s: Seconds
     # The part of a batch's CPU time, on average, that went into collation.
     collate_s: float
-    making_threads: int
+    making_threads: float
     # These two are 0 without workers.
     send_s: float
     receive_s: float
@@ -67,26 +67,22 @@ def usual_startup(trace: Trace, inside: Inside) -> Startup:
     return Startup(_FORK_S_A_GB * gb, Work(0.006), _STOP_S_A_GB * gb)
 
 
-def busy_threads(inside: Inside) -> int:
-    """In each worker."""
-    counts = [sample.busy_threads for sample in inside.probed.processes if sample.busy_threads]
-    return int(np.median(counts)) if counts else 1
-
-
 def costs_of(books: Books, inside: Inside) -> Costs:
     cores = usable_cores(books.trace)
     batches = inside.batches[inside.is_steady] if inside.is_steady.any() else inside.batches
-    cpu_s, off_s = _on_and_off_cpu(batches)
+    cpu_s, off_s = _on_and_off_cpu(batches, inside.delegated)
     waits = _share_that_waits(books, inside, cores)
     firsts = inside.batches[~inside.is_steady]
-    first_cpu_s, first_off_s = _on_and_off_cpu(firsts) if len(firsts) else (cpu_s, off_s)
+    first_cpu_s, first_off_s = (
+        _on_and_off_cpu(firsts, inside.delegated) if len(firsts) else (cpu_s, off_s)
+    )
     host_s, device_s, step_on_cpu, step_threads = _steps(books, inside, cores)
     return Costs(
         cores=cores,
         making_cpu_s=cpu_s,
         making_wait_s=off_s * waits,
         collate_s=min(inside.collate_s * (1 - (inside.run_queue or 0)), float(cpu_s.mean())),
-        making_threads=busy_threads(inside),
+        making_threads=max(inside.busy_threads, inside.pool_cores),
         send_s=_undisturbed_s(batches, "send"),
         receive_s=_undisturbed_s(batches, "receive"),
         first_batch=Work(
@@ -101,12 +97,13 @@ def costs_of(books: Books, inside: Inside) -> Costs:
     )
 
 
-def _on_and_off_cpu(batches: Any) -> tuple[Seconds, Seconds]:
+def _on_and_off_cpu(batches: Any, delegated: float) -> tuple[Seconds, Seconds]:
     wall_s = (batches["collate_end_ns"] - batches["start_ns"]) / 1e9
     # A coarse CPU clock can give a batch more than its wall time, and its neighbours none.
     cpu_s = np.minimum(batches["cpu_ns"] / 1e9, wall_s)
     room_s = wall_s - cpu_s
     cpu_s += room_s * min((batches["cpu_ns"].sum() / 1e9 - cpu_s.sum()) / (room_s.sum() or 1), 1)
+    cpu_s = np.minimum(cpu_s + delegated * wall_s, wall_s)
     return cpu_s, wall_s - cpu_s
 
 

@@ -101,7 +101,7 @@ class Predictor:
         self, settings: Settings, scale: Scale, making: float, hindered: bool = True
     ) -> Pipeline:
         costs, inside = self.costs, self._inside
-        workers, cores, threads = settings.num_workers, costs.cores, 1
+        workers, cores, threads = settings.num_workers, costs.cores, 1.0
         if workers and hindered:
             workers = min(workers, ceil(self._fed_workers or workers))
             cores = min([cores, *(sample.cores for sample in inside.probed.processes)])

@@ -4,7 +4,6 @@ from itertools import combinations
 
 from loaderdiag.analysis.inside import Inside
 from loaderdiag.analysis.model import what_if
-from loaderdiag.analysis.model.costs import busy_threads
 from loaderdiag.analysis.model.predictor import fed_workers
 from loaderdiag.analysis.rules.run import (
     CHANGES_RANDOMNESS,
@@ -100,7 +99,7 @@ def duplicate_samples(run: Run, inside: Inside) -> Finding | None:
 
 def _busy_threads(run: Run, inside: Inside) -> int:
     """In each worker, if together they are more than the cores can take."""
-    threads = busy_threads(inside)
+    threads = inside.busy_threads
     return threads if threads > 1 and threads * run.workers > run.cores else 0
 
 

@@ -55,7 +55,7 @@ class Probe:
         self._faults = Faults()
         # These two are paid for by time spent making batches, so a cheap loader stays cheap.
         self._usage, self._tracing, self._making_ns = _Budget(400, 50), _Budget(200, 200), 0
-        self._process, self._private = _Budget(400, 200), _Budget(200, 2000)
+        self._process, self._private = _Budget(400, 200), _Budget(200, 1000)
         self._ordinal = self._start_ns = self._cpu_start_ns = self._slowest_ns = 0
         self._items_end_ns = 0
         self._traced = False

@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import time
 
 import psutil
 
@@ -22,7 +23,9 @@ def counters() -> Usage:
     with ignoring(OSError, ValueError, IndexError):
         words = _read("/proc/thread-self/io")
         read_bytes = max(int(words[1]), int(words[9]))  # by read calls, or from the disk
-    return Usage(host.now_ns(), run_queue_ns, read_bytes)
+    return Usage(
+        host.now_ns(), run_queue_ns, read_bytes, time.process_time_ns() - time.thread_time_ns()
+    )
 
 
 def since(before: Usage) -> Usage:
