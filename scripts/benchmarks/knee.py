@@ -36,9 +36,9 @@ def _dense_steps_s(step, batches):
     return {size: statistics.fmean(sorted(t[size] for t in turns)[cut:-cut]) for size in batches}
 
 
-def _compare(step, make, device, largest):
+def _compare(step, make, device, powers):
     """The dense sweep has twice the sizes, and takes its floor from the first three."""
-    sizes = [round(2 ** (power / 2)) for power in range(2, 2 * largest.bit_length() - 1)]
+    sizes = [round(2 ** (power / 2)) for power in range(2 * powers[0], 2 * powers[1] + 1)]
     dense = _dense_steps_s(step, {size: make(size) for size in sizes})
     floor = statistics.median(list(dense.values())[:3])
     ladder = [size for size in dense if size.bit_count() == 1]
@@ -80,19 +80,20 @@ def _cpu_mlp():
 
 def _run(device, cases, repeats, wanted):
     contenders = {
-        name: partial(_compare, build(), partial(_batch, shape, device), device, largest)
-        for name, (build, shape, largest) in cases.items()
+        name: partial(_compare, build(), partial(_batch, shape, device), device, powers)
+        for name, (build, shape, powers) in cases.items()
         if wanted(name)
     }
     return interleave(contenders, repeats)
 
 
+# The step, a sample's shape, and the smallest and largest size as powers of two.
 GPU = {
-    "ResNet-18, 224 px": (partial(models.resnet, "resnet18"), (3, 224, 224), 1024),
-    "small MLP": (models.small_mlp, (64,), 2**19),
+    "ResNet-18, 224 px": (partial(models.resnet, "resnet18"), (3, 224, 224), (3, 9)),
+    "small MLP": (models.small_mlp, (64,), (12, 20)),
 }
 CPU = {
-    "ResNet-18, 32 px": (lambda: _cpu_step(resnet18()), (3, 32, 32), 64),
-    "small MLP": (_cpu_mlp, (64,), 4096),
+    "ResNet-18, 32 px": (lambda: _cpu_step(resnet18()), (3, 32, 32), (1, 6)),
+    "small MLP": (_cpu_mlp, (64,), (1, 12)),
 }
 BENCHMARKS = {"knee": partial(_run, "cuda", GPU), "cpu-knee": partial(_run, "cpu", CPU)}

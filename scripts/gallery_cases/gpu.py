@@ -91,7 +91,7 @@ def item_in_every_step(fixed):
 
 @case("sync-exposes-wait", setting=True, gpu=True)
 def metrics_on_the_host(fixed):
-    loader = DataLoader(Items(30, after_waiting(4)), num_workers=int(fixed))
+    loader = DataLoader(Items(120, after_waiting(6)), num_workers=int(fixed))
     return Job(loader, work(22, read=lambda loss: loss.float().cpu().numpy()))
 
 
