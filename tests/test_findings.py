@@ -264,3 +264,10 @@ def test_waiting_for_a_pool_that_computes_is_time_on_a_core(pool_ns, cores, want
     found = [f["id"] for f in dataclasses.replace(loop, other_threads_ns=pool_ns).findings()]
     assert ("too-few-workers" in found) == wants_workers
     assert "thread-oversubscription" not in found
+
+
+@pytest.mark.parametrize("items", [12, 20, 45, 85])
+@pytest.mark.parametrize("kernels", [0.95, 0.3])
+def test_a_sync_is_named_however_much_it_exposes_but_only_under_a_busy_gpu(items, kernels):
+    loop = Loop(gpu_percent=round(100 * kernels * 90 / (90 + items)), step=90, items=items)
+    assert ("sync-exposes-wait" in [f["id"] for f in loop.findings()]) == (kernels > 0.5)

@@ -40,8 +40,11 @@ def device_is_behind(books: Books, span: slice) -> bool:
     return bool(len(lag) and np.median(lag) > _BEHIND * np.median(books.compute[span][steady]))
 
 
-def kernel_share(books: Books, span: slice) -> float | None:
-    """The share of compute time in which a kernel ran, from readings taken amid steady steps."""
+def kernel_share(books: Books, span: slice, min_coverage: float = _MIN_COVERAGE) -> float | None:
+    """The share of compute time in which a kernel ran.
+
+    A reading counts if steady steps cover `min_coverage` of its window. Less is less exact.
+    """
     done, compute = books.done[span], books.compute[span]
     samples = books.trace.utilization
     if not len(done) or not len(samples):
@@ -57,7 +60,7 @@ def kernel_share(books: Books, span: slice) -> float | None:
         for back in (0, _UTILIZATION_WINDOW_NS)
     )
     coverage = (now - before) / _UTILIZATION_WINDOW_NS
-    usable = coverage >= _MIN_COVERAGE
+    usable = coverage >= min_coverage
     if not usable.any():
         return None
     return min(1.0, float(np.median(samples["percent"][usable] / coverage[usable])) / 100)

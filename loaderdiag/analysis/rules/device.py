@@ -85,8 +85,10 @@ def wide_dtype(run: Run, inside: Inside) -> Finding | None:
 
 @when_stalled
 def sync_exposes_wait(run: Run, inside: Inside) -> Finding | None:
-    books, busy = run.books, run.figures["gpu_busy"]
-    if run.workers or not busy or busy < 0.7 or verdict.device_is_behind(books, slice(None)):
+    if run.workers or verdict.device_is_behind(run.books, slice(None)):
+        return None
+    # The stall itself fills much of each reading here, which leaves `gpu_busy` unmeasured.
+    if (verdict.kernel_share(run.books, slice(None), min_coverage=0.4) or 0) < 0.7:
         return None
     return Finding(
         "sync-exposes-wait",
