@@ -37,6 +37,7 @@ class Loop:
     handover: float = 0
     copy: float = 0
     startup: float = 0
+    cold_items: float = 0
     epochs: int = 1
     workers: int = 0
     cores: int = 8
@@ -58,7 +59,7 @@ class Loop:
         for epoch in range(self.epochs):
             start, ready = self._pass(0), self._pass(self.startup)
             for index in range(STEPS):
-                batches.append(batch := self._batch(index))
+                batches.append(batch := self._batch(index, cold=not epoch))
                 give = self._pass(self.copy)
                 done = self._pass(self.step + self.slow_steps.get(index, 0))
                 copying = give - batch.got_ns
@@ -102,10 +103,13 @@ class Loop:
         self._now += round(ms * MS)
         return self._now
 
-    def _batch(self, index):
+    def _batch(self, index, cold):
         ask, start = self._pass(0), self._pass(self.sampler)
         slow = self.slow_items.get(index, 0)
-        loaded, collated = self._pass(self.items + slow), self._pass(self.collate)
+        loaded, collated = (
+            self._pass(self.items + slow + cold * self.cold_items),
+            self._pass(self.collate),
+        )
         got = self._pass(self.handover)
         travel = (collated, collated, collated, got) if self.workers else (0,) * 4
         return Batch(
@@ -271,3 +275,12 @@ def test_waiting_for_a_pool_that_computes_is_time_on_a_core(pool_ns, cores, want
 def test_a_sync_is_named_however_much_it_exposes_but_only_under_a_busy_gpu(items, kernels):
     loop = Loop(gpu_percent=round(100 * kernels * 90 / (90 + items)), step=90, items=items)
     assert ("sync-exposes-wait" in [f["id"] for f in loop.findings()]) == (kernels > 0.5)
+
+
+@pytest.mark.parametrize(("cold", "epochs", "says"), [(90, 3, True), (5, 3, False), (90, 1, False)])
+def test_storage_that_is_slow_only_at_first_is_told_apart(cold, epochs, says):
+    loop = Loop(items=20, cold_items=cold, epochs=epochs, on_cpu=0.1, read_bytes=10**6)
+    first = loop.findings()[0]
+    assert first["id"] == "storage-bound"
+    assert ("110 ms in the first epoch and 20 ms later" in first["evidence"]) == says
+    assert ("first epoch" in first["evidence"]) == says

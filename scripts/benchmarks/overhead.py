@@ -121,7 +121,7 @@ def _without_sync(wrap):
     return _added(epoch_us(loader), epoch_us(bare))
 
 
-def _traceml(repeats):
+def traceml(repeats, wanted):
     """TraceML needs its own launcher and cannot be switched off, so it gets its own process."""
     script = Path(__file__).with_name("under_traceml.py")
     with tempfile.TemporaryDirectory() as folder:
@@ -165,10 +165,7 @@ def gpu(repeats, wanted):
     }
     for way in filter(wanted, ("wrap, capture", "wrap, device='cuda'")):
         contenders[f"5 ms, no .item(): {way}"] = partial(_without_sync, **ways[way])
-    rows = interleave(contenders, repeats)
-    if wanted("TraceML") and importlib.util.find_spec("traceml_ai"):
-        rows.update(_traceml(repeats))
-    return rows
+    return interleave(contenders, repeats)
 
 
 def cpu(repeats, wanted):
@@ -220,3 +217,5 @@ def probes(repeats, wanted):
 
 
 BENCHMARKS = {"overhead": gpu, "cpu-overhead": cpu, "cpu-probes": probes}
+if importlib.util.find_spec("traceml_ai"):
+    BENCHMARKS["overhead-traceml"] = traceml

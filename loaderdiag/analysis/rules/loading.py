@@ -151,9 +151,22 @@ def storage_bound(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "storage-bound",
         Rank.CONDITION,
-        f"{inside.off_cpu:.0%} of making a batch is spent waiting, not computing, {source}.",
+        f"{inside.off_cpu:.0%} of making a batch is spent waiting, not computing, {source}."
+        + _cold_first_epoch(run, inside),
         "Copy the data to a local disk or cache it in memory. More workers also hide latency.",
         run.saving_without(inside.off_cpu),
+    )
+
+
+def _cold_first_epoch(run: Run, inside: Inside) -> str:
+    items_s = (inside.batches["items_end_ns"] - inside.batches["start_ns"]) / 1e9
+    is_later = run.books.steps["epoch"][inside.step_of] > 0
+    first, later = items_s[inside.is_steady & ~is_later], items_s[inside.is_steady & is_later]
+    if not len(first) or not len(later) or first.mean() < 2 * later.mean():
+        return ""
+    return (
+        f" Its items took {ms(first.mean())} in the first epoch and {ms(later.mean())} later, so "
+        "a cache already helps, and a longer run would lose a smaller share."
     )
 
 
