@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from loaderdiag import Report
+from loaderdiag.analysis.advice import next_step
 from loaderdiag.analysis.job import job_of
 from loaderdiag.trace.model import Epoch, Setup, Step, Trace, Utilization
 from loaderdiag.trace.probed import (
@@ -49,12 +50,17 @@ class Loop:
     gpu_percent: int | None = None
     slow_steps: dict = dataclasses.field(default_factory=dict)
     slow_items: dict = dataclasses.field(default_factory=dict)
+    # A slow item is made during the previous batch's hand-over, which has to wait for it.
+    holds_the_gil: bool = False
     shapes: dict = dataclasses.field(default_factory=dict)
     loader: dict = dataclasses.field(default_factory=dict)
     probed: dict = dataclasses.field(default_factory=dict)
     around: dict = dataclasses.field(default_factory=dict)
 
     def findings(self):
+        return self.figures()["findings"]
+
+    def figures(self):
         self._now, epochs, steps, batches = 0, [], [], []
         for epoch in range(self.epochs):
             start, ready = self._pass(0), self._pass(self.startup)
@@ -97,7 +103,7 @@ class Loop:
         )
         figures = Report(job_of([trace])).to_dict()
         assert all((f["saves_s"] or 0) <= figures["wall_s"] for f in figures["findings"])
-        return figures["findings"]
+        return figures
 
     def _pass(self, ms):
         self._now += round(ms * MS)
@@ -106,16 +112,16 @@ class Loop:
     def _batch(self, index, cold):
         ask, start = self._pass(0), self._pass(self.sampler)
         slow = self.slow_items.get(index, 0)
-        loaded, collated = (
-            self._pass(self.items + slow + cold * self.cold_items),
-            self._pass(self.collate),
-        )
-        got = self._pass(self.handover)
+        early = slow * self.holds_the_gil
+        start -= early * MS
+        loaded = self._pass(self.items + slow - early + cold * self.cold_items)
+        collated = self._pass(self.collate)
+        got = self._pass(self.handover + self.slow_items.get(index + 1, 0) * self.holds_the_gil)
         travel = (collated, collated, collated, got) if self.workers else (0,) * 4
         return Batch(
             *(0 if self.workers else -1, 1, index, self.size, start, loaded, loaded, collated),
             *(round((collated - start) * self.on_cpu), 100 + index, round(slow * MS)),
-            *(*travel, 0, 0, ask, got, start - ask),
+            *(*travel, 0, 0, ask, got, self.sampler * MS),
         )
 
 
@@ -284,3 +290,16 @@ def test_storage_that_is_slow_only_at_first_is_told_apart(cold, epochs, says):
     assert first["id"] == "storage-bound"
     assert ("110 ms in the first epoch and 20 ms later" in first["evidence"]) == says
     assert ("first epoch" in first["evidence"]) == says
+
+
+def test_a_hand_over_that_waits_for_a_slow_item_is_charged_to_the_item():
+    loop = Loop(workers=1, items=1, slow_items={5: 200, 12: 200}, holds_the_gil=True)
+    figures = loop.figures()
+    assert figures["findings"][0]["id"] == "straggler-samples"
+    # With an instant hand-over, the queue would hide two steps of each.
+    assert figures["loader"]["stall_s"]["items"] == pytest.approx(2 * (0.201 - 0.020), rel=0.01)
+
+
+@pytest.mark.parametrize(("cores", "words"), [(8, "what-if"), (1, "cheaper")])
+def test_the_next_step_points_to_a_setting_only_if_one_would_help(cores, words):
+    assert words in next_step(Loop(items=40, cores=cores).figures(), Setup())

@@ -18,4 +18,6 @@ def next_step(figures: Figures, setup: Setup) -> str | None:
         return None
     if parts["startup"] > parts["data_stall"]:
         return "Most of the loss is start-up, which longer epochs would spread thinner."
+    if figures["what_if"]:
+        return "Try the first row of the what-if table."
     return "Make each batch cheaper to load."

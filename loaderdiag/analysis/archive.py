@@ -12,7 +12,8 @@ import numpy as np
 
 from loaderdiag.analysis import stalls, totals
 from loaderdiag.analysis.accounting import MAY_WARM_UP, Books, Mask, keep_books, neighbours
-from loaderdiag.analysis.inside import STAGES, look_inside
+from loaderdiag.analysis.charging import STAGES
+from loaderdiag.analysis.inside import look_inside
 from loaderdiag.trace.model import Epoch, Section, Setup, Step, Trace, Utilization
 from loaderdiag.trace.probed import Batch
 from loaderdiag.trace.tables import Rows, Table, table

@@ -2,17 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loaderdiag.analysis.accounting import Books, Mask, Ns
+from loaderdiag.analysis.charging import STAGES, charge
 from loaderdiag.trace.probed import Place, Probed
 from loaderdiag.trace.tables import Table
 from loaderdiag.trace.thinned import Thinned
 
-STAGES = ("sampler", "items", "collate", "handover")
 _MOSTLY, _LITTLE = 0.5, 0.25
 
 
@@ -99,7 +98,7 @@ def look_inside(books: Books) -> Inside | None:
     threads, pool_cores = _threads(probed, run_queue or 0)
     delegated = min(off_cpu, pool_cores) if off_cpu > _MOSTLY else 0
     ready = np.maximum(steady["collate_end_ns"], steady["send_end_ns"])
-    charged = _charge(books, batches, step_of, items_s, collate_s)
+    charged = charge(books, batches, step_of, items_s, collate_s)
     thinned = books.trace.thinned or Thinned(0)
     return Inside(
         probed=probed,
@@ -147,39 +146,6 @@ def _threads(probed: Probed, run_queue: float) -> tuple[int, float]:
         return threads, 0
     cores = sum(usage.other_threads_cpu_ns or 0 for usage in known) / wall_ns
     return (threads, cores) if max(cores, run_queue) > _LITTLE else (1, 0)
-
-
-def _charge(
-    books: Books, batches: Table, step_of: Ns, items_s: float, collate_s: float
-) -> NDArray[np.float64]:
-    """A stall is the tail of the host's wait. It goes to whatever the batch was doing meanwhile."""
-    stall, making_s = books.stall, items_s + collate_s
-    items_share = items_s / making_s if making_s else 1
-    waits = np.maximum(batches["got_ns"] - batches["ask_ns"], 1)
-    all_waits = np.bincount(step_of, waits, len(stall))
-    owed = stall[step_of] * waits / all_waits[step_of]
-    # In the main process the sampler runs first; with workers, after the batch has come.
-    sampler = np.minimum(owed, batches["sampler_ns"] * np.minimum(owed / waits, 1))
-    end = batches["got_ns"] - np.where(batches["send_end_ns"] > 0, batches["sampler_ns"], 0)
-    start = end - (owed - sampler)
-
-    def overlap(first: Ns | float, last: Ns) -> Any:
-        return np.maximum(np.minimum(last, end) - np.maximum(first, start), 0)
-
-    # Before the batch was begun, its worker was making an earlier one.
-    queued = overlap(-np.inf, batches["start_ns"])
-    items = overlap(batches["start_ns"], batches["items_end_ns"]) + queued * items_share
-    collate = overlap(batches["collate_start_ns"], batches["collate_end_ns"])
-    collate += queued * (1 - items_share)
-    handover = np.maximum(owed - sampler - items - collate, 0)
-    # A worker that never rests also slows its own hand-over, which shares its GIL. The stall that
-    # would remain with an instant hand-over is owed to the making.
-    later = ~books.is_first
-    pace_ns = making_s * 1e9 / (books.trace.setup.num_workers or np.inf)
-    floor = pace_ns * later.sum() - (books.done - books.give)[later].sum()
-    moved = handover * np.clip((floor - items.sum() - collate.sum()) / (handover.sum() or 1), 0, 1)
-    items, collate = items + moved * items_share, collate + moved * (1 - items_share)
-    return np.stack([sampler, items, collate, handover - moved])
 
 
 def _places(probed: Probed, stage_s: dict[str, float]) -> dict[Place, float]:

@@ -7,8 +7,9 @@ import numpy as np
 
 from loaderdiag.analysis import advice, noise, rules, stalls, totals, verdict
 from loaderdiag.analysis.accounting import Books, keep_books
+from loaderdiag.analysis.charging import STAGES
 from loaderdiag.analysis.figures import Figures, figures_of
-from loaderdiag.analysis.inside import STAGES, Inside, look_inside
+from loaderdiag.analysis.inside import Inside, look_inside
 from loaderdiag.analysis.model import what_if
 from loaderdiag.analysis.model.predictor import Predictor
 from loaderdiag.analysis.rules.run import Run

@@ -6,7 +6,7 @@ import numpy as np
 
 from loaderdiag.analysis import stalls, totals
 from loaderdiag.analysis.accounting import Books, Mask, Ns
-from loaderdiag.analysis.inside import STAGES
+from loaderdiag.analysis.charging import STAGES
 from loaderdiag.analysis.job import Job
 from loaderdiag.analysis.summary import Analysis
 from loaderdiag.render import perfetto_tracks, timeline

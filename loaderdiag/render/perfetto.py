@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loaderdiag.analysis import stalls
-from loaderdiag.analysis.inside import STAGES
+from loaderdiag.analysis.charging import STAGES
 from loaderdiag.analysis.job import Job
 from loaderdiag.analysis.summary import Analysis
 from loaderdiag.render import perfetto_tracks, words

@@ -1,0 +1,62 @@
+"""Which stage of the loader each stall is owed to."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loaderdiag.analysis.accounting import Books, Ns
+from loaderdiag.trace.tables import Table
+
+STAGES = ("sampler", "items", "collate", "handover")
+
+
+def charge(
+    books: Books, batches: Table, step_of: Ns, items_s: float, collate_s: float
+) -> NDArray[np.float64]:
+    """A stall is the tail of the host's wait. It goes to whatever the batch was doing meanwhile."""
+    stall, making_s = books.stall, items_s + collate_s
+    items_share = items_s / making_s if making_s else 1
+    waits = np.maximum(batches["got_ns"] - batches["ask_ns"], 1)
+    all_waits = np.bincount(step_of, waits, len(stall))
+    owed = stall[step_of] * waits / all_waits[step_of]
+    # In the main process the sampler runs first; with workers, after the batch has come.
+    sampler = np.minimum(owed, batches["sampler_ns"] * np.minimum(owed / waits, 1))
+    end = batches["got_ns"] - np.where(batches["send_end_ns"] > 0, batches["sampler_ns"], 0)
+    start = end - (owed - sampler)
+
+    def overlap(first: Ns | float, last: Ns) -> Any:
+        return np.maximum(np.minimum(last, end) - np.maximum(first, start), 0)
+
+    # Before the batch was begun, its worker was making an earlier one.
+    queued = overlap(-np.inf, batches["start_ns"])
+    items = overlap(batches["start_ns"], batches["items_end_ns"]) + queued * items_share
+    collate = overlap(batches["collate_start_ns"], batches["collate_end_ns"])
+    collate += queued * (1 - items_share)
+    handover = np.maximum(owed - sampler - items - collate, 0)
+    # A busy worker also slows its own hand-over, which shares its GIL. The stall that would remain
+    # with an instant hand-over is owed to the making.
+    floor = _stall_without_handover_ns(books, batches, step_of)
+    moved = handover * np.clip((floor - items.sum() - collate.sum()) / (handover.sum() or 1), 0, 1)
+    items, collate = items + moved * items_share, collate + moved * (1 - items_share)
+    return np.stack([sampler, items, collate, handover - moved])
+
+
+def _stall_without_handover_ns(books: Books, batches: Table, step_of: Ns) -> float:
+    """A replay in which a worker may begin a batch once an earlier one has left the queue."""
+    workers, probed = books.trace.setup.num_workers, books.trace.probed
+    if not workers or probed is None:
+        return 0
+    making = (batches["collate_end_ns"] - batches["start_ns"]) * (batches["ordinal"] > 0)
+    steps = (books.done - books.give)[step_of] / np.bincount(step_of)[step_of]
+    queue = workers * (probed.loader.prefetch_factor or 2)
+    taken: list[float] = []
+    free_at, now = dict.fromkeys(batches["worker"].tolist(), 0.0), 0.0
+    for worker, making_ns, step_ns in zip(
+        batches["worker"].tolist(), making.tolist(), steps.tolist(), strict=True
+    ):
+        ordered = taken[-queue] if len(taken) >= queue else 0
+        free_at[worker] = max(free_at[worker], ordered) + making_ns
+        taken.append(max(now, free_at[worker]))
+        now = taken[-1] + step_ns
+    return now - float(steps.sum())
