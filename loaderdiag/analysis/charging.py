@@ -35,8 +35,13 @@ def charge(
     collate += queued * (1 - items_share)
     handover = np.maximum(owed - sampler - items - collate, 0)
     # A busy worker also slows its own hand-over, which shares its GIL. The stall that would remain
-    # with an instant hand-over is owed to the making.
-    floor = _stall_without_handover_ns(books, batches, step_of)
+    # with an instant hand-over is owed to the making: to its mean pace, or to its bursts.
+    later = ~books.is_first
+    pace_ns = making_s * 1e9 / (books.trace.setup.num_workers or np.inf)
+    floor = max(
+        pace_ns * later.sum() - (books.done - books.give)[later].sum(),
+        _stall_without_handover_ns(books, batches, step_of),
+    )
     moved = handover * np.clip((floor - items.sum() - collate.sum()) / (handover.sum() or 1), 0, 1)
     items, collate = items + moved * items_share, collate + moved * (1 - items_share)
     return np.stack([sampler, items, collate, handover - moved])
