@@ -64,6 +64,14 @@ def test_one_trial_decides_nothing():
     assert searched(0, trials=1) == (0, "undecided")
 
 
+def test_yours_is_not_called_the_best_while_the_best_guess_is_untried():
+    search = Search(Candidate(Settings()), space(), seconds)
+    while candidate := search.next(True, fits=lambda each: not each.workers):
+        search.record(candidate, seconds(candidate), starved=True)
+    assert len(search.epoch_s) > 1
+    assert search.choice()[1] == "undecided"
+
+
 def test_memory_and_shared_memory_bound_the_choices():
     def most(limited, prefetch):
         choices = limited.main_choices(Candidate(Settings()))

@@ -4,7 +4,9 @@ import copy
 import json
 import os
 import time
+import warnings
 from itertools import islice
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -24,7 +26,16 @@ def slow(index):
     return torch.rand(3), index
 
 
-def test_it_finds_workers_beyond_the_cores_and_leaves_no_trace(tmp_path, capsys):
+@pytest.fixture
+def one_thread():
+    """On a busy machine, OpenMP's spinning threads make a tiny step take as long as a batch."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_it_finds_workers_beyond_the_cores_and_leaves_no_trace(one_thread, tmp_path, capsys):
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.Dropout())
     optimizer = torch.optim.Adam(model.parameters())
     loader = DataLoader(Items(2000, slow), 2, shuffle=True, generator=torch.Generator())
@@ -67,6 +78,29 @@ def test_workers_that_take_long_to_start_do_not_use_up_the_budget(monkeypatch):
     result = loaderdiag.tune(DataLoader(Items(100_000, slow), 2), budget_s=20, epochs=1)
     assert 2 <= result.best["num_workers"] <= 16
     assert "or more workers may be faster" in " ".join(str(result).split())
+
+
+def test_a_best_guess_that_outgrows_the_warmed_data_gives_way_to_one_that_fits(monkeypatch):
+    def epochs_s(self, settings, steps, epochs, *_):
+        """Two workers look best until the warm-up, and sixteen after it."""
+        enough = 16 if self.recorded.num_workers else 2
+        return epochs * steps * 0.02 / min(settings.num_workers or 0.9, enough)
+
+    monkeypatch.setattr(tuner.what_if, "worker_counts", lambda _: [1, 2, 6, 16])
+    monkeypatch.setattr(tuner.Predictor, "epochs_s", epochs_s)
+    monkeypatch.setattr(tuner.Predictor, "fits", True)
+    monkeypatch.setattr(tuner.Tuner, "_try", first_try := Mock(side_effect=KeyboardInterrupt))
+    loaderdiag.tune(DataLoader(Items(999, slow)), budget_s=20)
+    assert first_try.call_args.args[1].workers == 6
+
+
+def test_trials_beyond_the_cores_do_not_set_off_torchs_warning(monkeypatch):
+    monkeypatch.setattr(tuner.what_if, "worker_counts", lambda _: [2])
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "This DataLoader will create")
+        result = loaderdiag.tune(DataLoader(Items(999, slow)), budget_s=4, epochs=1)
+    assert not [trial["error"] for trial in result.trials if trial["error"]]
 
 
 def test_a_budget_too_short_concludes_nothing():

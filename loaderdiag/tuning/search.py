@@ -56,7 +56,8 @@ class Search:
         if repeated and pick.workers < own.workers and margin - behind <= 2 * _MATTERS:
             return pick, "cheaper"
         has_rivals = len(self.epoch_s) + len(self.failures) > 1 or not self._promising()
-        return own, "unchanged" if repeated and has_rivals and behind <= _MATTERS else "undecided"
+        is_settled = repeated and has_rivals and self._is_tried(self.first_guess())
+        return own, "unchanged" if is_settled and behind <= _MATTERS else "undecided"
 
     def estimate(self, candidate: Candidate) -> tuple[float, tuple[float, float] | None]:
         """An epoch's seconds, and their 90% interval once any setting has been repeated."""

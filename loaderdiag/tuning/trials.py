@@ -101,6 +101,8 @@ class Trials:
     ) -> Analysis:
         """With persistent workers, a first epoch of one round of batches comes before it."""
         changes["timeout"] = plan.patience_s
+        # torch would warn of every trial with more workers than cores.
+        changes["check_worker_number_rationality"] = lambda: None
         if not rebuild.is_stream(self.loader):
             changes[self._sampler] = self.indices
         if not candidate.workers:

@@ -146,15 +146,17 @@ class Tuner:
         self.search.failures = self.failures
 
     def _too_dear_among(self, counts: set[int]) -> set[int]:
-        """Worker counts whose trials would leave no time to repeat them or to try others."""
-        candidates = (self.own.changed(num_workers=count) for count in counts)
-        trial_s = {
-            each.workers: self._expected_s(each, min(projection.least_steps(each), self.steps))
-            for each in candidates
-        }
+        """Worker counts whose trials would crowd out the others, or outrun the warmed data."""
+        candidates = [self.own.changed(num_workers=count) for count in counts]
+        steps = {each.workers: self._least_steps(each) for each in candidates}
+        trial_s = {each.workers: self._expected_s(each, steps[each.workers]) for each in candidates}
         limit_s = max(_DEAREST * (self.budget_s - self.elapsed_s), 1.5 * min(trial_s.values()))
         safe = max(_FEW_WORKERS, self.own.workers)
-        return {count for count in counts if count > safe and trial_s[count] > limit_s}
+        return {
+            count
+            for count in counts
+            if steps[count] > self._longest or (count > safe and trial_s[count] > limit_s)
+        }
 
     def _note_what_was_too_dear(self, choice: Candidate) -> None:
         rivals = (choice.changed(num_workers=count) for count in self._too_dear)
@@ -171,7 +173,7 @@ class Tuner:
         if self._model.recorded.num_workers or guess.workers <= _FEW_WORKERS:
             return None
         few = guess.changed(num_workers=_FEW_WORKERS)
-        return self._look(few, min(projection.least_steps(few), self.steps), "measuring")
+        return self._look(few, self._least_steps(few), "measuring")
 
     def _warm_up(self) -> Analysis | None:
         """Measures the best guess, and warms the data if all trials are to read the same."""
@@ -237,6 +239,9 @@ class Tuner:
     def rate(self, epoch_s: float) -> float | None:
         return self.samples_a_step and self.samples_a_step * self.steps / epoch_s
 
+    def _least_steps(self, candidate: Candidate) -> int:
+        return min(projection.least_steps(candidate), self.steps)
+
     def _steps_for(self, candidate: Candidate) -> int:
         period_s = self._model.epochs_s(candidate.settings, ENDLESS, 1) / ENDLESS
         timed = ceil(min(max(_TRIAL * self.budget_s, 0.3), 3) / period_s)
@@ -247,7 +252,7 @@ class Tuner:
 
     def _fits(self, candidate: Candidate) -> bool:
         steps = self._steps_for(candidate)
-        if steps < min(projection.least_steps(candidate), self.steps):
+        if steps < self._least_steps(candidate):
             return False
         needed_s = self._took_s.get(candidate) or self._expected_s(
             candidate, steps + candidate.workers
