@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from loaderdiag.analysis import units
 from loaderdiag.analysis.knee import MIN_SIZES, MIN_SPAN, NEAR_BEST
 from loaderdiag.render import words
 from loaderdiag.render.words import duration
@@ -74,7 +75,7 @@ def _table(summary: Summary) -> str:
                 duration(point["step_s"]),
                 _rate(point["samples_per_s"]),
                 duration(point["latency_s"]),
-                words.NOT_MEASURED if peak is None else words.size(peak),
+                words.NOT_MEASURED if peak is None else units.size(peak),
                 ", ".join(
                     name for key, (name, _) in _MARKS.items() if summary[key] == point["size"]
                 ),
@@ -131,7 +132,7 @@ def _memory(summary: Summary) -> str | None:
         return f"{fits}Batch {summary['failed_size']:,} ran out of {kind}."
     if estimate := summary["estimated_memory_limit"]:
         rounded = round(estimate, 2 - len(str(estimate)))
-        total = words.size(summary["gpu_bytes"])
+        total = units.size(summary["gpu_bytes"])
         return f"No size ran out. About {rounded:,} would fill the GPU's {total} (estimate)."
     return None
 

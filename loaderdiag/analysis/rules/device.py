@@ -9,11 +9,10 @@ from loaderdiag.analysis.rules.run import (
     Finding,
     Rank,
     Run,
-    mb,
-    ms,
     when_probed,
     when_stalled,
 )
+from loaderdiag.analysis.units import ms, size
 from loaderdiag.trace.probed import Field
 
 # Pinned memory copies several times faster than pageable memory does.
@@ -77,7 +76,7 @@ def wide_dtype(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "wide-dtype",
         Rank.CODE if widest.dtype == "float64" else Rank.DETAIL,
-        f"{widest.name} is {mb(widest.nbytes)} of {widest.dtype}.",
+        f"{widest.name} is {size(widest.nbytes)} of {widest.dtype}.",
         fix,
         (_copy_s(run) + inside.charged_s["handover"]) * share,
     )

@@ -6,11 +6,10 @@ from loaderdiag.analysis.rules.run import (
     Finding,
     Rank,
     Run,
-    mb,
-    ms,
     when_probed,
     when_stalled,
 )
+from loaderdiag.analysis.units import ms, size
 from loaderdiag.trace.probed import Field
 
 _MANY_STORAGES = 16
@@ -56,7 +55,7 @@ def many_small_tensors(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "many-small-tensors",
         Rank.CODE,
-        f"A batch of {mb(nbytes)} has {storages} storages, each handed over by itself. Receiving "
+        f"A batch of {size(nbytes)} has {storages} storages, each handed over by itself. Receiving "
         f"them takes {ms(inside.receive_s)}.",
         _USE_THE_RING,
         run.saving_with(prefetch=True),
@@ -71,8 +70,8 @@ def oversized_storage(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "oversized-storage",
         Rank.CODE,
-        f"{field.name} holds {mb(field.nbytes)}, but is a view of {mb(field.storage_bytes)}, all "
-        f"of which is handed over. That takes {ms(inside.send_s)} a batch.",
+        f"{field.name} holds {size(field.nbytes)}, but is a view of {size(field.storage_bytes)}, "
+        f"all of which is handed over. That takes {ms(inside.send_s)} a batch.",
         f"Call .clone() on {field.name} before returning it.",
         max(inside.charged_s["handover"], run.saving_without(share)),
     )
@@ -87,7 +86,7 @@ def handover_bound(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "handover-bound",
         Rank.CODE,
-        f"A batch's items take {ms(inside.items_s)}, but collating its {mb(nbytes)} into fresh "
+        f"A batch's items take {ms(inside.items_s)}, but collating its {size(nbytes)} into fresh "
         f"shared memory takes {ms(inside.collate_s + inside.send_s)}{pinning}.",
         _USE_THE_RING,
         run.saving_with(prefetch=True),
@@ -104,8 +103,8 @@ def shm_exhaustion(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "shm-exhaustion",
         Rank.CONDITION,
-        f"{batches} batches in flight need up to {mb(needed)} of /dev/shm, which has {mb(free)} "
-        "free. When it fills, a worker dies with a bus error.",
+        f"{batches} batches in flight need up to {size(needed)} of /dev/shm, which has "
+        f"{size(free)} free. When it fills, a worker dies with a bus error.",
         f"{_USE_THE_RING} Or enlarge it: docker run --shm-size.",
         None,
     )

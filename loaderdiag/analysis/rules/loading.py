@@ -7,7 +7,8 @@ from pathlib import PurePath
 import numpy as np
 
 from loaderdiag.analysis.inside import Inside
-from loaderdiag.analysis.rules.run import Finding, Rank, Run, mb, ms, when_stalled
+from loaderdiag.analysis.rules.run import Finding, Rank, Run, when_stalled
+from loaderdiag.analysis.units import ms, size
 from loaderdiag.trace.probed import Place
 
 # The share of a batch's making from which one part is called its cause.
@@ -147,7 +148,7 @@ def storage_bound(run: Run, inside: Inside) -> Finding | None:
         return None
     if not run.owes("items") or _stragglers(inside).any():
         return None
-    source = "on the network" if on_network else f"while it reads {mb(read_bytes)}"
+    source = "on the network" if on_network else f"while it reads {size(read_bytes)}"
     return Finding(
         "storage-bound",
         Rank.CONDITION,

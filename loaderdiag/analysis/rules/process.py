@@ -4,7 +4,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from loaderdiag.analysis.rules.run import Finding, Rank, Run, mb, ms
+from loaderdiag.analysis.rules.run import Finding, Rank, Run
+from loaderdiag.analysis.units import ms, size
 from loaderdiag.trace.probed import IN_PROCESS, ProcessSample
 
 # Growth counts from this much, in each of these measures.
@@ -34,7 +35,7 @@ def memory_growth(run: Run) -> Finding | None:
         for measure in _GROWTH:
             if found := _steady_growth(samples, measure):
                 growth, seconds = found
-                amount = f"{growth:,.0f} open files" if measure == "descriptors" else mb(growth)
+                amount = f"{growth:,.0f} open files" if measure == "descriptors" else size(growth)
                 who, fix = (
                     ("The main process", "Look for a list that keeps batches, losses or outputs.")
                     if worker == IN_PROCESS

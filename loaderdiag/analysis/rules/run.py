@@ -126,13 +126,3 @@ def when_stalled(rule: Callable[[Run, Inside], Finding | None]) -> Rule:
         return rule(run, inside) if stalled else None
 
     return when_probed(guarded)
-
-
-def ms(seconds: float) -> str:
-    return f"{seconds * 1e3:,.{0 if seconds >= 0.01 else 2}f} ms"
-
-
-def mb(nbytes: float) -> str:
-    if nbytes < 1e6:
-        return f"{nbytes / 1e3:.3g} kB" if nbytes < 999_500 else "1 MB"
-    return f"{nbytes / 1e6:,.{0 if nbytes >= 1e7 else 1}f} MB"

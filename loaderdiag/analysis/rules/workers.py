@@ -10,10 +10,10 @@ from loaderdiag.analysis.rules.run import (
     Finding,
     Rank,
     Run,
-    ms,
     when_probed,
     when_stalled,
 )
+from loaderdiag.analysis.units import ms
 from loaderdiag.analysis.verdict import NOTABLE_LOSS
 
 _SLOW_START_S = 1.0
