@@ -1,5 +1,6 @@
 """Datasets and comparisons that several test files use. Workers import this under spawn."""
 
+import contextlib
 import dataclasses
 import multiprocessing
 import pickle
@@ -164,13 +165,22 @@ def paths(loader):
     return {(p["path"], p["reason"]): p["batches"] for p in loader.report().to_dict()["paths"]}
 
 
+def ring_files():
+    """The name and the used bytes of each ring that this process has open."""
+    files = []
+    for fd in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # another thread closed it meanwhile
+            if "loaderdiag-ring" in (name := str(fd.readlink())):
+                files.append((name, fd.stat().st_blocks * 512))
+    return files
+
+
 def ring_traces():
     """This process's descriptors and mappings of any ring."""
     if not Path("/proc/self").exists():
         return []
-    names = Path("/proc/self/maps").read_text().splitlines()
-    names += [str(fd.resolve()) for fd in Path("/proc/self/fd").iterdir()]
-    return [name for name in names if "loaderdiag-ring" in name]
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    return [line for line in maps if "loaderdiag-ring" in line] + [name for name, _ in ring_files()]
 
 
 def wait_for(condition, seconds=10):

@@ -3,7 +3,6 @@
 import errno
 import os
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -122,8 +121,7 @@ def test_a_batch_that_does_not_fit_takes_the_ordinary_path(device):
 
 
 def ring_bytes():
-    fds = [fd for fd in Path("/proc/self/fd").iterdir() if "loaderdiag-ring" in str(fd.resolve())]
-    return sum(fd.stat().st_blocks * 512 for fd in fds)
+    return sum(nbytes for _, nbytes in helpers.ring_files())
 
 
 def test_a_full_ring_never_blocks_and_never_outgrows_its_limit(sim):
