@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import loaderdiag
+from loaderdiag.analysis.units import duration
 from loaderdiag.render import html_data, html_packing, words
 from tests import commands
 from tests.helpers import Items, slow_batches
@@ -126,7 +127,7 @@ def test_the_page_says_what_the_text_says(page, clock):
     for row in figures["what_if"]:
         assert words.settings(row["settings"]) in text
     for seconds in figures["breakdown_s"].values():
-        assert words.duration(seconds) in page.text("#breakdown")
+        assert duration(seconds) in page.text("#breakdown")
 
 
 def test_a_stall_names_its_batch_worker_and_cause_through_zooms_and_pans(page):

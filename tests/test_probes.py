@@ -298,7 +298,7 @@ def test_a_small_dev_shm_is_announced_before_the_bus_error(monkeypatch, capfd):
     monkeypatch.setattr(system, "shm_free_bytes", lambda: 1_000_000)
     items = Items(16, lambda _: torch.zeros(100_000))
     report = measured(DataLoader(items, 2, num_workers=2, multiprocessing_context="fork"))
-    assert "4 batches in flight need 3 MB of /dev/shm" in capfd.readouterr().err
+    assert "4 batches in flight need 3.2 MB of /dev/shm" in capfd.readouterr().err
     assert "shm-exhaustion" in [finding["id"] for finding in report.to_dict()["findings"]]
 
 

@@ -8,7 +8,8 @@ import pytest
 from rich.console import Console
 
 import loaderdiag
-from loaderdiag.render import timeline, words
+from loaderdiag.analysis.units import duration
+from loaderdiag.render import timeline
 from tests.helpers import slow_batches
 
 AWKWARD = "[red]<b>$x^{$ & \x1b[2J"
@@ -121,4 +122,4 @@ def test_a_bad_save_is_a_clear_error_and_writes_nothing(
     [(0, "0 s"), (5e-5, "50 us"), (0.99996, "1 s"), (599, "599 s"), (2700, "45.0 min")],
 )
 def test_durations(seconds, text):
-    assert words.duration(seconds) == text
+    assert duration(seconds) == text

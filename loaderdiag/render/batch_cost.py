@@ -4,6 +4,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from loaderdiag.analysis.units import duration
 from loaderdiag.render import words
 
 _MAX_PARTS = 4
@@ -25,9 +26,7 @@ def draw(axes: Axes, loader: dict[str, Any]) -> None:
         [seconds * 1e3 for _, seconds, _ in bars],
         color=[words.STAGES[stage][1] for _, _, stage in bars],
     )
-    axes.bar_label(
-        drawn, [words.duration(seconds) for _, seconds, _ in bars], padding=3, fontsize=8
-    )
+    axes.bar_label(drawn, [duration(seconds) for _, seconds, _ in bars], padding=3, fontsize=8)
     axes.set_yticks(range(len(bars)), [name for name, _, _ in bars], fontsize=9)
     axes.invert_yaxis()
     axes.margins(x=0.08)

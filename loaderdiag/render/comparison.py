@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from loaderdiag.analysis.comparison import Comparison
+from loaderdiag.analysis.units import duration
 from loaderdiag.render import terminal, words
 
 _SAMPLES = 1000
@@ -26,7 +27,7 @@ def plain_text(comparison: Comparison, names: tuple[str, str]) -> str:
         ("samples/s, all ranks", *(words.rate(run["samples_per_s"]) for run in runs)),
         ("samples", *(f"{run['samples']:,}" for run in runs)),
         ("steps", *(f"{run['steps']:,}" for run in runs)),
-        ("time", *(words.duration(run["wall_s"]) for run in runs)),
+        ("time", *(duration(run["wall_s"]) for run in runs)),
         ("verdict", *(run["verdict"] or "none" for run in runs)),
     ]
     loaders = [f", loader {run['name']}" if run["name"] else "" for run in runs]
@@ -49,7 +50,7 @@ def _moved(comparison: Comparison) -> Iterator[tuple[str, ...]]:
     for part, (label, _) in words.PARTS.items():
         before, after = (s and s * _SAMPLES for s in comparison.sample_s[part])
         if before is None or after is None:
-            yield label, words.duration(before), words.duration(after), ""
+            yield label, duration(before), duration(after), ""
         elif before or after:
-            change = "-+"[after >= before] + words.duration(abs(after - before))
-            yield label, words.duration(before), words.duration(after), change
+            change = "-+"[after >= before] + duration(abs(after - before))
+            yield label, duration(before), duration(after), change

@@ -7,6 +7,7 @@ import jinja2
 from markupsafe import Markup
 
 from loaderdiag.analysis.job import Job
+from loaderdiag.analysis.units import duration
 from loaderdiag.render import html_data, html_packing, terminal, words
 
 _SCRIPTS = ("data.js", "draw.js", "tooltip.js", "timeline.js")
@@ -26,7 +27,7 @@ def render(job: Job, window: range | None) -> str:
         loader=jinja2.FunctionLoader(_source),
     )
     environment.policies["json.dumps_kwargs"] = {}  # not sorted: columns are read in their order
-    environment.globals |= {"words": words, "max_rows": _MAX_ROWS}
+    environment.globals |= {"words": words, "duration": duration, "max_rows": _MAX_ROWS}
     return environment.get_template("report.html").render(
         summary=summary,
         parts=_parts(summary),

@@ -6,10 +6,9 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from loaderdiag.analysis import units
 from loaderdiag.analysis.knee import MIN_SIZES, MIN_SPAN, NEAR_BEST
+from loaderdiag.analysis.units import duration, size
 from loaderdiag.render import words
-from loaderdiag.render.words import duration
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -68,14 +67,13 @@ def _totals(summary: Summary) -> str:
 def _table(summary: Summary) -> str:
     rows = [["batch", "step time", "samples/s", "latency", "peak memory", ""]]
     for point in summary["points"]:
-        peak = point["peak_bytes"]
         rows.append(
             [
                 f"{point['size']:,}",
                 duration(point["step_s"]),
                 _rate(point["samples_per_s"]),
                 duration(point["latency_s"]),
-                words.NOT_MEASURED if peak is None else units.size(peak),
+                size(point["peak_bytes"]),
                 ", ".join(
                     name for key, (name, _) in _MARKS.items() if summary[key] == point["size"]
                 ),
@@ -132,7 +130,7 @@ def _memory(summary: Summary) -> str | None:
         return f"{fits}Batch {summary['failed_size']:,} ran out of {kind}."
     if estimate := summary["estimated_memory_limit"]:
         rounded = round(estimate, 2 - len(str(estimate)))
-        total = units.size(summary["gpu_bytes"])
+        total = size(summary["gpu_bytes"])
         return f"No size ran out. About {rounded:,} would fill the GPU's {total} (estimate)."
     return None
 
@@ -214,9 +212,9 @@ def _size_axis(axes: Axes, summary: Summary, sizes: list[int]) -> None:
         label = f"out of memory, {summary['failed_size']:,}"
         axes.axvspan(summary["failed_size"], end, color="#DDDDDD", linewidth=0, label=label)
     ticks, gap = sizes[:1], (end / sizes[0]) ** (1 / (_MAX_TICKS if end < 2000 else 7))
-    for size in sizes:
-        ticks += [size] * (size >= gap * ticks[-1])
-    axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
+    for tick in sizes:
+        ticks += [tick] * (tick >= gap * ticks[-1])
+    axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     axes.set(xlim=(sizes[0] / 1.3, end), xlabel="batch size")
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)

@@ -8,9 +8,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from loaderdiag.analysis import units
+from loaderdiag.analysis.units import duration, size
 from loaderdiag.render import words
-from loaderdiag.render.words import duration
 
 WIDTH = 80
 _BAR_WIDTH = 40
@@ -114,7 +113,7 @@ def details(summary: Summary) -> Iterator[tuple[str, str]]:
     if total := summary["copy_total_s"]:
         yield (
             "Copies",
-            f"{units.size(summary['copy_bytes'])} in {duration(total)}: "
+            f"{size(summary['copy_bytes'])} in {duration(total)}: "
             f"{duration(summary['copy_hidden_s'])} hidden, "
             f"{duration(summary['copy_exposed_s'])} exposed",
         )

@@ -16,6 +16,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from loaderdiag.analysis import totals
 from loaderdiag.analysis.accounting import Books
 from loaderdiag.analysis.job import Job
+from loaderdiag.analysis.units import duration
 from loaderdiag.render import batch_cost, lanes, rank_lanes, words
 from loaderdiag.render.words import PARTS
 
@@ -123,7 +124,7 @@ def _draw_stalls(axes: Axes, books: Books, window: range) -> None:
     steady = books.compute[books.is_steady]
     step_ms = np.median(steady) / 1e6 if timed and len(steady) else 0.0
     if step_ms:
-        label = f"typical compute, {words.duration(step_ms / 1e3)}"
+        label = f"typical compute, {duration(step_ms / 1e3)}"
         axes.axhline(step_ms, color=PARTS["compute"][1], linestyle="--", linewidth=1, label=label)
     # Start-up can be a thousand steps long, and would flatten everything else.
     axes.set_ylim(0, 1.3 * max(worst_ms.max(), step_ms) or 1)

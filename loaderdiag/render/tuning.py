@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
+from loaderdiag.analysis.units import duration
 from loaderdiag.render import terminal, words
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def label(settings: dict[str, Any]) -> str:
 
 def speed(samples_per_s: float | None, epoch_s: float) -> str:
     if samples_per_s is None:
-        return f"{words.duration(epoch_s)} an epoch"
+        return f"{duration(epoch_s)} an epoch"
     return f"{words.rate(samples_per_s)} samples/s"
 
 
@@ -142,7 +143,7 @@ def _rate(samples_per_s: float | None) -> str:
 
 
 def _basis(summary: Summary) -> str:
-    took = f"Took {words.duration(summary['elapsed_s'])}."
+    took = f"Took {duration(summary['elapsed_s'])}."
     if summary["steps"] is None:
         return took
     epochs = words.count(summary["epochs"], "epoch")

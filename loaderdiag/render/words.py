@@ -1,10 +1,9 @@
-"""Wording and units that the text and the picture share."""
+"""Wording that the text and the picture share."""
 
 from typing import Any
 
+from loaderdiag.analysis.units import NOT_MEASURED, duration
 from loaderdiag.analysis.verdict import MIN_STEPS, NOTABLE_LOSS
-
-NOT_MEASURED = "not measured"
 
 # One colour for each part in every picture, from Okabe and Ito's palette for colour-blind readers.
 PARTS = {
@@ -26,19 +25,6 @@ STAGES = {
 def printable(text: str) -> str:
     """A user's text without the control characters that a terminal or an SVG would act on."""
     return "".join(char if char.isprintable() else " " for char in text)
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return NOT_MEASURED
-    if seconds >= 7200:
-        return f"{seconds / 3600:.1f} h"
-    if seconds >= 600:
-        return f"{seconds / 60:.1f} min"
-    for unit, size in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
-        if seconds >= 0.9995 * size:
-            return f"{seconds / size:.3g} {unit}"
-    return "0 s"
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:

@@ -12,7 +12,7 @@ from loaderdiag.analysis.rules.run import (
     when_probed,
     when_stalled,
 )
-from loaderdiag.analysis.units import ms, size
+from loaderdiag.analysis.units import duration, size
 from loaderdiag.trace.probed import Field
 
 # Pinned memory copies several times faster than pageable memory does.
@@ -92,8 +92,8 @@ def sync_exposes_wait(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "sync-exposes-wait",
         Rank.CONDITION if inside.making_s <= run.step_s else Rank.DETAIL,
-        f"The host waits for the GPU in every step, so the {ms(inside.making_s)} of loading "
-        f"cannot overlap the {ms(run.step_s)} of compute.",
+        f"The host waits for the GPU in every step, so the {duration(inside.making_s)} of loading "
+        f"cannot overlap the {duration(run.step_s)} of compute.",
         "Call .item(), .cpu() and print() only every so many steps, or use num_workers=1. "
         f"With a worker: {CHANGES_RANDOMNESS.lower()}",
         run.saving_with(num_workers=1),
@@ -127,7 +127,7 @@ def shape_churn(run: Run) -> Finding | None:
         usual_ns, new_ns = np.median(known), np.median(lengths[is_new])
         if new_ns < 2 * usual_ns:
             return None
-        evidence += f" Those took {ms(new_ns / 1e9)}, against {ms(usual_ns / 1e9)}."
+        evidence += f" Those took {duration(new_ns / 1e9)}, against {duration(usual_ns / 1e9)}."
         saves_s = float(np.maximum(lengths[is_new] - usual_ns, 0).sum()) / 1e9
     fix = "torch.backends.cudnn.benchmark = False, or pad the batches to a few fixed shapes."
     return Finding("shape-churn", Rank.CODE, evidence, fix, saves_s)

@@ -9,7 +9,7 @@ from loaderdiag.analysis.rules.run import (
     when_probed,
     when_stalled,
 )
-from loaderdiag.analysis.units import ms, size
+from loaderdiag.analysis.units import duration, size
 from loaderdiag.trace.probed import Field
 
 _MANY_STORAGES = 16
@@ -40,8 +40,8 @@ def workers_hurt(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "workers-hurt",
         Rank.CODE if nbytes < _LARGE_BYTES and storages < _MANY_STORAGES else Rank.GENERAL,
-        f"The loop waits {ms(run.stall_s / run.waits)} for a batch whose items take "
-        f"{ms(inside.items_s)} to load.",
+        f"The loop waits {duration(run.stall_s / run.waits)} for a batch whose items take "
+        f"{duration(inside.items_s)} to load.",
         f"DataLoader(..., num_workers=0). {CHANGES_RANDOMNESS}",
         run.saving_with(num_workers=0),
     )
@@ -56,7 +56,7 @@ def many_small_tensors(run: Run, inside: Inside) -> Finding | None:
         "many-small-tensors",
         Rank.CODE,
         f"A batch of {size(nbytes)} has {storages} storages, each handed over by itself. Receiving "
-        f"them takes {ms(inside.receive_s)}.",
+        f"them takes {duration(inside.receive_s)}.",
         _USE_THE_RING,
         run.saving_with(prefetch=True),
     )
@@ -71,7 +71,7 @@ def oversized_storage(run: Run, inside: Inside) -> Finding | None:
         "oversized-storage",
         Rank.CODE,
         f"{field.name} holds {size(field.nbytes)}, but is a view of {size(field.storage_bytes)}, "
-        f"all of which is handed over. That takes {ms(inside.send_s)} a batch.",
+        f"all of which is handed over. That takes {duration(inside.send_s)} a batch.",
         f"Call .clone() on {field.name} before returning it.",
         max(inside.charged_s["handover"], run.saving_without(share)),
     )
@@ -82,12 +82,12 @@ def handover_bound(run: Run, inside: Inside) -> Finding | None:
     nbytes, storages = inside.nbytes, inside.storages
     if nbytes < _LARGE_BYTES or storages >= _MANY_STORAGES or not _is_handover_bound(run, inside):
         return None
-    pinning = f", and pinning them {ms(inside.pin_s)}" * bool(inside.pin_s)
+    pinning = f", and pinning them {duration(inside.pin_s)}" * bool(inside.pin_s)
     return Finding(
         "handover-bound",
         Rank.CODE,
-        f"A batch's items take {ms(inside.items_s)}, but collating its {size(nbytes)} into fresh "
-        f"shared memory takes {ms(inside.collate_s + inside.send_s)}{pinning}.",
+        f"A batch's items take {duration(inside.items_s)}, but collating its {size(nbytes)} "
+        f"into fresh shared memory takes {duration(inside.collate_s + inside.send_s)}{pinning}.",
         _USE_THE_RING,
         run.saving_with(prefetch=True),
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from loaderdiag.analysis.inside import Inside
 from loaderdiag.analysis.rules.run import Finding, Rank, Run, when_stalled
-from loaderdiag.analysis.units import ms, size
+from loaderdiag.analysis.units import duration, size
 from loaderdiag.trace.probed import Place
 
 # The share of a batch's making from which one part is called its cause.
@@ -30,7 +30,7 @@ def slow_transform(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "slow-transform",
         Rank.CODE,
-        f"{name} takes {share:.0%} of making a batch, {ms(item_s)} an item.",
+        f"{name} takes {share:.0%} of making a batch, {duration(item_s)} an item.",
         f"Make {name} cheaper: run it after shrinking the data, once ahead of time, or on the GPU "
         "with wrap(..., transform=).",
         run.saving_without(share),
@@ -69,7 +69,7 @@ def slow_collate(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "slow-collate",
         Rank.CODE,
-        f"Collating with {name} takes {ms(inside.collate_s)}, {share:.0%} of making a batch."
+        f"Collating with {name} takes {duration(inside.collate_s)}, {share:.0%} of making a batch."
         + (f" Its hottest line is {_locate(hot)}" if hot else ""),
         "Build each tensor in one call, such as torch.stack, pad_sequence or torch.from_numpy.",
         run.saving_without(share),
@@ -83,8 +83,8 @@ def slow_sampler(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "slow-sampler",
         Rank.CODE,
-        f"{inside.probed.loader.sampler_name} takes {ms(inside.sampler_s)} a batch, in the main "
-        "process.",
+        f"{inside.probed.loader.sampler_name} takes {duration(inside.sampler_s)} a batch, in the "
+        "main process.",
         "Draw the whole epoch's indices in one vectorised call. More workers cannot help. "
         "This may change the order.",
         inside.charged_s["sampler"],
@@ -104,7 +104,8 @@ def straggler_samples(run: Run, inside: Inside) -> Finding | None:
         "straggler-samples",
         Rank.CODE,
         f"{len(batches)} batches each hold an item that takes up to "
-        f"{ms(worst['slowest_ns'][0] / 1e9)}, against the usual {ms(_usual_item_ns(inside) / 1e9)}."
+        f"{duration(worst['slowest_ns'][0] / 1e9)}, against the usual "
+        f"{duration(_usual_item_ns(inside) / 1e9)}."
         + f" The slowest indices: {indices}."
         * bool(indices),
         "Shrink, cache or drop those items."
@@ -166,8 +167,9 @@ def _cold_first_epoch(run: Run, inside: Inside) -> str:
     if not len(first) or not len(later) or first.mean() < 2 * later.mean():
         return ""
     return (
-        f" Its items took {ms(first.mean())} in the first epoch and {ms(later.mean())} later, so "
-        "a cache already helps, and a longer run would lose a smaller share."
+        f" Its items took {duration(first.mean())} in the first epoch and "
+        f"{duration(later.mean())} later, so a cache already helps, and a longer run would lose a "
+        "smaller share."
     )
 
 

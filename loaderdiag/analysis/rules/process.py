@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from loaderdiag.analysis.rules.run import Finding, Rank, Run
-from loaderdiag.analysis.units import ms, size
+from loaderdiag.analysis.units import duration, size
 from loaderdiag.trace.probed import IN_PROCESS, ProcessSample
 
 # Growth counts from this much, in each of these measures.
@@ -67,7 +67,7 @@ def gc_pauses(run: Run) -> Finding | None:
         "gc-pauses",
         Rank.CONDITION,
         f"Python's garbage collector stopped the loop {during.sum()} times, for up to "
-        f"{ms(pauses[during, 1].max() / 1e9)}.",
+        f"{duration(pauses[during, 1].max() / 1e9)}.",
         "Call gc.freeze() once, just before the loop.",
         float(np.minimum(paused, excess).sum()) / 1e9 * run.thinning,
     )

@@ -13,7 +13,7 @@ from loaderdiag.analysis.rules.run import (
     when_probed,
     when_stalled,
 )
-from loaderdiag.analysis.units import ms
+from loaderdiag.analysis.units import duration
 from loaderdiag.analysis.verdict import NOTABLE_LOSS
 
 _SLOW_START_S = 1.0
@@ -33,8 +33,9 @@ def too_few_workers(run: Run, inside: Inside) -> Finding | None:
     return Finding(
         "too-few-workers",
         Rank.GENERAL,
-        f"A batch takes {ms(inside.making_s)} to make, {inside.on_cpu:.0%} of it on a core, and a "
-        f"step {ms(run.step_s)}. num_workers is {run.workers}, with {_cores(run.cores)}.",
+        f"A batch takes {duration(inside.making_s)} to make, {inside.on_cpu:.0%} of it on a core, "
+        f"and a step {duration(run.step_s)}. num_workers is {run.workers}, "
+        f"with {_cores(run.cores)}.",
         f"DataLoader(..., num_workers={count}). {CHANGES_RANDOMNESS}{shard}",
         run.saving_with(num_workers=count),
     )
@@ -47,7 +48,7 @@ def worker_startup(run: Run, inside: Inside) -> Finding | None:
         return None
     evidence = (
         f"Starting and stopping workers by {inside.probed.loader.start_method} takes "
-        f"{ms(startup_s / epochs)} an epoch."
+        f"{duration(startup_s / epochs)} an epoch."
     )
     if epochs > 1 and not run.setup.persistent_workers:
         fix = f"DataLoader(..., persistent_workers=True). {CHANGES_RANDOMNESS}"
@@ -127,7 +128,7 @@ def cpu_starved(run: Run, inside: Inside) -> Finding | None:
     in_workers = max((sample.cores for sample in inside.probed.processes), default=visible)
     limits = [f"the workers' CPU affinity allows {in_workers}"] * (in_workers < visible)
     if around.quota_cores and around.quota_cores < visible:
-        held = f" and held it back for {ms((around.throttled_ns or 0) / 1e9)}"
+        held = f" and held it back for {duration((around.throttled_ns or 0) / 1e9)}"
         limits.append(f"a cgroup allows {around.quota_cores:g}{held * bool(around.throttled_ns)}")
     if around.ranks_on_node > 1:
         limits.append(f"{around.ranks_on_node} ranks share them")

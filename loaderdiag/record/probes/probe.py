@@ -9,6 +9,7 @@ from functools import partial
 from operator import getitem
 from typing import Any
 
+from loaderdiag.analysis.units import size
 from loaderdiag.device import host
 from loaderdiag.errors import raise_if_from_signal, warn
 from loaderdiag.record.faults import Faults
@@ -213,7 +214,7 @@ class Probe:
         needed = batches * sum(field.nbytes for field in contents.describe(samples))
         if (free := system.shm_free_bytes()) is not None and needed > free:
             warn(
-                f"{batches} batches in flight need {needed / 1e6:,.0f} MB of /dev/shm, which has "
-                f"{free / 1e6:,.0f} MB free. Expect a bus error. Pass prefetch=True, which does "
+                f"{batches} batches in flight need {size(needed)} of /dev/shm, which has "
+                f"{size(free)} free. Expect a bus error. Pass prefetch=True, which does "
                 "not use it, or enlarge it (docker run --shm-size)."
             )

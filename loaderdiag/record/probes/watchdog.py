@@ -7,6 +7,7 @@ import time
 import traceback
 from contextlib import suppress
 
+from loaderdiag.analysis.units import size
 from loaderdiag.errors import PACKAGE_FOLDER, warn
 from loaderdiag.record.probes import board, system
 
@@ -59,9 +60,8 @@ class Watchdog:
 
 
 def report_death(shared: board.Board, worker: int, exit_code: int) -> None:
-    row, free = shared.row(worker), system.shm_free_bytes()
-    memory = f"{row[board.MEMORY] / 1e6:,.0f} MB" if row[board.MEMORY] else "not measured"
-    shm = "not measured" if free is None else f"{free / 1e6:,.0f} MB"
+    row = shared.row(worker)
+    memory, shm = size(row[board.MEMORY] or None), size(system.shm_free_bytes())
     warn(
         f"Worker {worker} (pid {row[board.PID]}) died with exit code {exit_code} while "
         f"{_activity(row)}. Its memory when last sampled: {memory}. Free in /dev/shm: {shm}."
