@@ -76,10 +76,13 @@ def _copy_time(megabytes, device, pinned):
         ours_us = run()
     copies = [event for event in profiler.events() if "Memcpy HtoD" in event.name]
     profiler_us = sum(event.device_time for event in copies) / 10
+    ids = {event.id for event in copies}
+    calls = [e for e in profiler.events() if e.name == "cudaMemcpyAsync" and e.id in ids]
     return {
         "torch.profiler us": profiler_us,
         "reported us": ours_us,
         "error %": 100 * (ours_us / profiler_us - 1),
+        "cudaMemcpyAsync on the host us": sum(event.cpu_time for event in calls) / 10,
     }
 
 

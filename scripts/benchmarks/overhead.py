@@ -163,7 +163,7 @@ def gpu(repeats, wanted):
         for way in ways
         if wanted(way)
     }
-    for way in filter(wanted, ("wrap, capture", "wrap, device='cuda'")):
+    for way in filter(wanted, ("wrap", "wrap, capture", "wrap, device='cuda'")):
         contenders[f"5 ms, no .item(): {way}"] = partial(_without_sync, **ways[way])
     return interleave(contenders, repeats)
 

@@ -91,7 +91,7 @@ def w3():
             transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
         ]
     )
-    length = 70 * 128
+    length = 126 * 128
 
     def decode(workload):
         files = Repeated(decode_on_gpu.encoded_images(folder.name), length)
@@ -100,8 +100,8 @@ def w3():
 
     dataset = Repeated(datasets.ImageFolder(folder.name, augment), length)
     extras = {"Prefetcher, GPU decoding": decode}
-    # A contender that starts slowly has up to two rounds of finished batches in hand.
-    return Workload(dataset, 128, 14, models.resnet("resnet18"), extras=extras, window=(40, 68))
+    # Six rounds of the workers, after the two that a slow starter may have finished in hand.
+    return Workload(dataset, 128, 14, models.resnet("resnet18"), extras=extras, window=(40, 124))
 
 
 def w4():
