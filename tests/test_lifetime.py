@@ -1,11 +1,13 @@
 """However a loop ends, nothing of ours is left, and without the garbage collector's help."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -78,6 +80,38 @@ def test_a_loader_in_a_dead_cycle_is_collected_safely(sim):
     del cycle
     gc.collect()
     assert not sim.registered
+
+
+def _watchdog_is_gone():
+    return "loaderdiag watchdog" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.timeout(20)
+def test_an_iterator_may_be_collected_while_threading_holds_its_own_lock():
+    batches = iter(loaderdiag.wrap(DataLoader(range(4))))
+    next(batches)
+    with threading._active_limbo_lock:  # as in `enumerate`. No thread can end meanwhile.
+        del batches
+    helpers.wait_for(_watchdog_is_gone)
+    assert _watchdog_is_gone()
+
+
+def test_an_iterator_may_be_collected_at_any_call_on_the_watchdogs_thread():
+    def drop_at_a_call(frame, event, _):
+        is_there = event == "c_call" and threading.current_thread().name == "loaderdiag watchdog"
+        if is_there and is_held.is_set() and next(calls) == chosen:
+            held.clear()
+
+    threading.setprofile(drop_at_a_call)
+    try:
+        for chosen in range(16):
+            held, is_held, calls = [], threading.Event(), itertools.count()
+            held.append(iter(loaderdiag.wrap(DataLoader(range(4)), late_s=0.01)))
+            is_held.set()
+            helpers.wait_for(_watchdog_is_gone)
+            assert _watchdog_is_gone(), chosen
+    finally:
+        threading.setprofile(None)
 
 
 def test_a_killed_worker_gives_torchs_own_error(make):

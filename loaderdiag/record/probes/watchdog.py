@@ -12,6 +12,7 @@ from loaderdiag.errors import PACKAGE_FOLDER, warn
 from loaderdiag.record.probes import board, system
 
 _FRAMES = 8
+_WAIT_FOR_THREAD_S = 1
 _MACHINERY = (PACKAGE_FOLDER, os.path.join("torch", "utils", "data", "_utils"))
 
 
@@ -22,17 +23,21 @@ class Watchdog:
         # Since when, on which thread, the loop has been waiting.
         self.waiting: tuple[float, int] | None = None
         self._board, self._late_s, self._barked = shared, late_s, barked
-        self._stopped = threading.Event()
+        # Held until `stop`. An Event would not do: setting one takes a lock that its waiter uses.
+        self._running = threading.Lock()
+        self._running.acquire()
         self._thread = threading.Thread(target=self._watch, name="loaderdiag watchdog", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
-        self._stopped.set()
+        """Call it once. It may run in a finaliser, under a lock that the thread needs to end."""
+        self._running.release()
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(_WAIT_FOR_THREAD_S)
 
     def _watch(self) -> None:
-        while not self._stopped.wait(min(self._late_s / 4, 5)) and not self._barked.is_set():
+        every_s = min(self._late_s / 4, 5)
+        while not self._running.acquire(timeout=every_s) and not self._barked.is_set():
             waiting = self.waiting
             if waiting and (waited_s := time.monotonic() - waiting[0]) > self._late_s:
                 self._barked.set()
