@@ -28,7 +28,7 @@ from loaderdiag.feed.feeder import Feed
 from loaderdiag.feed.ring.loan import Loan
 from loaderdiag.feed.ring.memory import SharedFile
 from loaderdiag.feed.transfer import Transfer
-from loaderdiag.record import epoch, gc_pauses, own_copies, samples, surroundings
+from loaderdiag.record import epoch, gc_pauses, own_copies, recorder, samples, surroundings
 from loaderdiag.record.epoch import MeasuredEpoch
 from loaderdiag.record.probes import (
     board,
@@ -176,13 +176,14 @@ class Moments:
                     self.sent = True
                     signal.raise_signal(self.number)
 
-    def during(self, batches, steps):
+    def during(self, batches, steps, ends_the_step=True):
         gc.disable()
         sys.setprofile(self)
         try:
             for _ in range(steps):
                 next(batches)
-                assert not self.sent, f"the signal at {self.chosen} was swallowed or put off"
+                is_lost = self.sent and ends_the_step
+                assert not is_lost, f"the signal at {self.chosen} was swallowed or put off"
         finally:
             sys.setprofile(None)
             gc.enable()
@@ -214,6 +215,30 @@ def test_a_signal_at_any_moment_reaches_the_loop_and_spoils_nothing(sim, kind, n
         assert "stopped" not in str(loader.report())
         assert sys.gettrace() is None
     assert sent > 20
+
+
+@pytest.mark.parametrize("ask", ["report", "recent", "raise"])
+def test_no_moment_of_the_bookkeeping_is_a_bad_one_for_a_signal(sim, monkeypatch, ask):
+    monkeypatch.setattr(recorder, "_HAND_OVER_BYTES", 0)
+
+    def run(moments):
+        loader = loaderdiag.wrap(helpers.slow_batches(sim.host, [150] * 8), "cuda")
+        batches = iter(loader)
+        for _ in range(3):
+            next(batches)
+        handler = preempt if ask == "raise" else lambda *_: getattr(loader, ask)()
+        with handling(signal.SIGTERM, handler), contextlib.suppress(Preempted):
+            moments.during(batches, 3, ends_the_step=ask == "raise")
+        list(batches)
+        return loader.report()
+
+    run(survey := Moments())
+    assert {"marks.py", "journal.py", "archive.py"} < {Path(file).name for file, *_ in survey.seen}
+    for moment in survey.seen:
+        report = run(Moments(moment, signal.SIGTERM))
+        assert "stopped" not in str(report), moment
+        if ask != "raise":
+            assert report.to_dict()["steps"] == 8, moment
 
 
 @pytest.mark.parametrize("cls", [Loan, Feed, Transfer, MeasuredEpoch, instrument._Unwrapping])

@@ -50,7 +50,8 @@ class DeviceClock:
         self._idle_stream = gpu.new_stream()
         self._pool: list[Any] = []
         self._pending: deque[Mark] = deque()
-        self._reading = threading.Lock()
+        self._reading = threading.RLock()
+        self._reader: int | None = None
         self._drop_anchor()  # a stream's first event is slow, so it makes a poor anchor
         self._anchor = self._drop_anchor()
         self._next_anchor: Mark | None = None
@@ -63,18 +64,24 @@ class DeviceClock:
         return mark
 
     def read(self, wait: bool = False) -> None:
-        """Resolve, in order, the marks that the device has passed; with `wait`, all of them."""
-        if not self._reading.acquire(blocking=wait):
+        """Resolve, in order, the marks that the device has passed; with `wait`, all of them.
+
+        A signal handler that has interrupted a read cannot wait for it, and resolves none.
+        """
+        thread = threading.get_ident()
+        if self._reader == thread or (self._reader is not None and not wait):
             return
-        try:
-            if wait:
-                self._anchor.event.synchronize()
-            elif not self._anchor.event.query():
-                return
-            self._move_anchor()
-            self._resolve(wait)
-        finally:
-            self._reading.release()
+        with self._reading:
+            try:
+                self._reader = thread
+                if wait:
+                    self._anchor.event.synchronize()
+                elif not self._anchor.event.query():
+                    return
+                self._move_anchor()
+                self._resolve(wait)
+            finally:
+                self._reader = None
 
     def _resolve(self, wait: bool) -> None:
         pending, anchor = self._pending, self._anchor

@@ -43,6 +43,8 @@ class Journal:
     def collect(self) -> None:
         held = []
         for _ in range(len(self.pending)):
+            if not self.pending:  # a signal handler has asked for a report meanwhile
+                break
             step = self.pending.popleft()
             if step.done is not None and step.is_resolved():
                 self._write(step, step.done, self._steps, self._sections)

@@ -25,9 +25,9 @@ def table(row_type: Any, rows: Any = ()) -> Table:
 def drain(row_type: Any, values: array[int]) -> Table:
     """Take the rows out of `values`, to which another thread may be adding whole rows."""
     count = len(values)
-    rows = table(row_type, values[:count])
-    del values[:count]
-    return rows
+    taken = values[:count]
+    del values[:count]  # before any call, where a signal handler could take them as well
+    return table(row_type, taken)
 
 
 def from_columns(row_type: Any, **columns: Any) -> Table:
