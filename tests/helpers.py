@@ -5,6 +5,7 @@ import dataclasses
 import multiprocessing
 import pickle
 import random
+import threading
 import time
 import traceback
 from collections.abc import Mapping
@@ -181,6 +182,10 @@ def ring_traces():
         return []
     maps = Path("/proc/self/maps").read_text().splitlines()
     return [line for line in maps if "loaderdiag-ring" in line] + [name for name, _ in ring_files()]
+
+
+def watchdog_is_gone():
+    return "loaderdiag watchdog" not in [thread.name for thread in threading.enumerate()]
 
 
 def wait_for(condition, seconds=10):

@@ -82,18 +82,14 @@ def test_a_loader_in_a_dead_cycle_is_collected_safely(sim):
     assert not sim.registered
 
 
-def _watchdog_is_gone():
-    return "loaderdiag watchdog" not in [thread.name for thread in threading.enumerate()]
-
-
 @pytest.mark.timeout(20)
 def test_an_iterator_may_be_collected_while_threading_holds_its_own_lock():
     batches = iter(loaderdiag.wrap(DataLoader(range(4))))
     next(batches)
     with threading._active_limbo_lock:  # as in `enumerate`. No thread can end meanwhile.
         del batches
-    helpers.wait_for(_watchdog_is_gone)
-    assert _watchdog_is_gone()
+    helpers.wait_for(helpers.watchdog_is_gone)
+    assert helpers.watchdog_is_gone()
 
 
 def test_an_iterator_may_be_collected_at_any_call_on_the_watchdogs_thread():
@@ -108,8 +104,8 @@ def test_an_iterator_may_be_collected_at_any_call_on_the_watchdogs_thread():
             held, is_held, calls = [], threading.Event(), itertools.count()
             held.append(iter(loaderdiag.wrap(DataLoader(range(4)), late_s=0.01)))
             is_held.set()
-            helpers.wait_for(_watchdog_is_gone)
-            assert _watchdog_is_gone(), chosen
+            helpers.wait_for(helpers.watchdog_is_gone)
+            assert helpers.watchdog_is_gone(), chosen
     finally:
         threading.setprofile(None)
 
