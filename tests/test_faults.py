@@ -163,6 +163,7 @@ class Moments:
 
     def __init__(self, chosen=None, number=None):
         self.chosen, self.number, self.seen, self.sent = chosen, number, {}, False
+        self.received = 0
 
     def __call__(self, frame, event, _):
         if event in ("call", "c_return") and frame.f_code.co_filename.startswith(OURS):
@@ -182,6 +183,7 @@ class Moments:
         try:
             for _ in range(steps):
                 next(batches)
+                self.received += 1
                 is_lost = self.sent and ends_the_step
                 assert not is_lost, f"the signal at {self.chosen} was swallowed or put off"
         finally:
@@ -229,16 +231,19 @@ def test_no_moment_of_the_bookkeeping_is_a_bad_one_for_a_signal(sim, monkeypatch
         handler = preempt if ask == "raise" else lambda *_: getattr(loader, ask)()
         with handling(signal.SIGTERM, handler), contextlib.suppress(Preempted):
             moments.during(batches, 3, ends_the_step=ask == "raise")
-        list(batches)
-        return loader.report()
+        rest = list(batches)
+        return loader.report(), 3 + moments.received + len(rest)
 
     run(survey := Moments())
     assert {"marks.py", "journal.py", "archive.py"} < {Path(file).name for file, *_ in survey.seen}
     for moment in survey.seen:
-        report = run(Moments(moment, signal.SIGTERM))
+        report, received = run(Moments(moment, signal.SIGTERM))
         assert "stopped" not in str(report), moment
-        if ask != "raise":
-            assert report.to_dict()["steps"] == 8, moment
+        steps, owns_up = report.to_dict()["steps"], "may be missing" in str(report.to_dict())
+        if ask == "raise":
+            assert received <= steps <= 8 or owns_up, moment
+        else:
+            assert (steps, owns_up) == (8, False), moment
 
 
 @pytest.mark.parametrize("cls", [Loan, Feed, Transfer, MeasuredEpoch, instrument._Unwrapping])

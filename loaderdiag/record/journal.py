@@ -52,8 +52,8 @@ class Journal:
                 held.append(step)
         self.pending.extendleft(reversed(held))
 
-    def collected(self) -> Table:
-        self.collect()
+    def waiting(self) -> Table:
+        """The steps that are collected and not yet taken."""
         return table(Step, self._steps)
 
     def take(self) -> dict[str, Any]:

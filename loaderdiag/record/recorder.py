@@ -79,6 +79,7 @@ class Recorder:
         self._archive = archive.Archive()
         self._paths: Counter[tuple[str, str | None]] = Counter()
         self._next_collect_ns = self._asks = 0
+        self._was_interrupted = False
         self._writing = threading.RLock()
         _recorders.add(self)
 
@@ -120,7 +121,7 @@ class Recorder:
         if self.surroundings is not None:
             self.surroundings.sample(uses_gpu=self.timer.gpu is not None)
         with self._writing:
-            self._journal.collect()
+            self._file(self._journal.collect)
             if self._journal.nbytes >= _HAND_OVER_BYTES:
                 self.hand_over()
 
@@ -130,19 +131,7 @@ class Recorder:
         `in_full` includes the facts that a capture otherwise gets only now and then.
         """
         with self._writing:
-            part = Trace(
-                setup=self.timer.describe(self.setup),
-                **self._journal.take(),
-                utilization=drain(Utilization, self.timer.utilization),
-                paths=dict(self._paths) if self.setup.prefetch else {},
-                probed=self.probes.drain() if self.probes else None,
-                surroundings=self.surroundings.snapshot() if self.surroundings else Surroundings(),
-                notes=self._notes(),
-            )
-            self._archive.add(part)
-            for channel in self._channels:
-                notes = part.notes + self._journal.stuck(host.now_ns())
-                channel.put(dataclasses.replace(part, notes=notes), in_full)
+            self._file(self._pass_on, in_full)
 
     def trace(self) -> Trace:
         """Everything so far. Waits for the device to finish what is queued, and for the capture."""
@@ -164,7 +153,8 @@ class Recorder:
         except Exception as error:
             self.faults.report(error)
         with self._writing:
-            newest = Trace(self.timer.describe(self.setup), [], self._journal.collected())
+            self._file(self._journal.collect)
+            newest = Trace(self.timer.describe(self.setup), [], self._journal.waiting())
             return self._archive.latest(steps, newest)
 
     def recent(self, steps: int) -> dict[str, float]:
@@ -183,6 +173,29 @@ class Recorder:
 
     def is_over(self) -> bool:
         return not (self.users or self._journal.epochs)
+
+    def _file(self, move: Callable[..., None], *args: Any) -> None:
+        """Ctrl-C can strike when steps have left one place and not yet reached the next."""
+        try:
+            move(*args)
+        except BaseException:
+            self._was_interrupted = True
+            raise
+
+    def _pass_on(self, in_full: bool) -> None:
+        part = Trace(
+            setup=self.timer.describe(self.setup),
+            **self._journal.take(),
+            utilization=drain(Utilization, self.timer.utilization),
+            paths=dict(self._paths) if self.setup.prefetch else {},
+            probed=self.probes.drain() if self.probes else None,
+            surroundings=self.surroundings.snapshot() if self.surroundings else Surroundings(),
+            notes=self._notes(),
+        )
+        self._archive.add(part)
+        for channel in self._channels:
+            notes = part.notes + self._journal.stuck(host.now_ns())
+            channel.put(dataclasses.replace(part, notes=notes), in_full)
 
     def _poll(self) -> None:
         """A GPU that hangs must not hang the exit."""
@@ -205,6 +218,8 @@ class Recorder:
     def _notes(self) -> list[str]:
         parts = self, self.probes
         notes = list({part.faults.note: None for part in parts if part and part.faults.note})
+        if self._was_interrupted and self.faults.note is None:
+            notes.append("An exception interrupted the bookkeeping, so some steps may be missing.")
         if self._no_lookahead:
             notes.append(
                 f"The prefetcher does not look ahead of this loader: {self._no_lookahead}."
