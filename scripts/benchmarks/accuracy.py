@@ -1,6 +1,8 @@
 """Are the report's figures true?"""
 
+import itertools
 import time
+from collections import deque
 from functools import partial
 
 import torch
@@ -36,28 +38,40 @@ def _slowly(batch, steps, wait_ms):
         yield batch
 
 
-def _loss_to_data(batch, wait_ms, item, steps):
+def _loss_to_data(batch, wait_ms, item, steps, turns):
     """The true loss is what the same loop gains with its batches already on the GPU."""
     resident = [[field.cuda() for field in batch]] * steps
+    wrapped = {
+        f"device={device!r}": loaderdiag.wrap(_slowly(batch, steps, wait_ms), device)
+        for device in (None, "cuda")
+    }
+    loaders = {"resident": resident, **wrapped}
+    if not wait_ms:  # the loss is so small that the cost of measuring is a large part of it
+        loaders["bare"] = _slowly(batch, steps, wait_ms)
+    order = deque(loaders)
+    order.rotate(next(turns))
     _train(resident[:2], item)
-    resident_s, figures = _train(resident, item), {}
-    for label, device in (("device=None", None), ("device='cuda'", "cuda")):
-        loader = loaderdiag.wrap(_slowly(batch, steps, wait_ms), device)
-        wall_s, report = _train(loader, item), loader.report().to_dict()
-        figures[f"{label}: true loss %"] = 100 * (1 - resident_s / wall_s)
-        figures[f"{label}: reported %"] = 100 * report["lost_share"]
-        figures[f"{label}: verdict"] = report["verdict"]
-    return {"host wait %": 100 * report["host_wait_s"] / wall_s, **figures}
+    wall_s = {name: _train(loaders[name], item) for name in order}
+    true = {name: 100 * (1 - wall_s["resident"] / seconds) for name, seconds in wall_s.items()}
+    figures = {}
+    for name, loader in wrapped.items():
+        report = loader.report().to_dict()
+        figures["host wait %"] = 100 * report["host_wait_s"] / wall_s[name]
+        figures[f"{name}: true loss %"] = true[name]
+        figures[f"{name}: reported %"] = 100 * report["lost_share"]
+        figures[f"{name}: verdict"] = report["verdict"]
+    return figures | ({"without wrap: true loss %": true["bare"]} if "bare" in true else {})
 
 
 def loss(repeats, wanted):
-    loops = {}
+    steady, noisy = {}, {}
     for size, wait_ms, item, steps in LOOPS:
         batch = [torch.rand(size, 3, 224, 224).pin_memory(), torch.zeros(size).long().pin_memory()]
         name = f"batch {size}, loader {wait_ms} ms{', .item()' * item}"
         if wanted(name):
-            loops[name] = partial(_loss_to_data, batch, wait_ms, item, steps)
-    return interleave(loops, repeats)
+            loops = steady if wait_ms else noisy  # a launch-bound step shows all of the CPU's noise
+            loops[name] = partial(_loss_to_data, batch, wait_ms, item, steps, itertools.count())
+    return interleave(steady, repeats) | interleave(noisy, 2 * repeats)
 
 
 def _copy_time(megabytes, device, pinned):
