@@ -225,6 +225,17 @@ def test_the_planted_cause_comes_first_with_its_evidence(cause):
     assert words in f"{first['evidence']} {first['fix']}"
 
 
+@pytest.mark.parametrize("seconds", [0.04, 4, 40, 4000])
+def test_a_stall_of_any_length_is_charged_to_its_stages(seconds):
+    ms = round(seconds * 1000)
+    loop = Loop(sampler=ms // 10, items=ms, collate=ms // 5, probed={"profile_ns": {LINE: 1}})
+    figures = loop.figures()
+    shares = {"sampler": 0.1, "items": 1, "collate": 0.2, "handover": 0}
+    expected = {stage: (STEPS - 1) * seconds * share for stage, share in shares.items()}
+    assert figures["loader"]["stall_s"] == pytest.approx(expected, abs=1e-6)
+    assert figures["findings"][0]["id"] == "slow-getitem"
+
+
 def test_the_specific_cause_comes_before_more_workers_although_it_saves_less():
     specific, general = PLANTED["slow-transform"][0].findings()
     assert (specific["id"], general["id"]) == ("slow-transform", "too-few-workers")

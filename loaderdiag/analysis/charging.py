@@ -19,7 +19,8 @@ def charge(
     items_share = items_s / making_s if making_s else 1
     waits = np.maximum(batches["got_ns"] - batches["ask_ns"], 1)
     all_waits = np.bincount(step_of, waits, len(stall))
-    owed = stall[step_of] * waits / all_waits[step_of]
+    # Divide first: the product of two times in nanoseconds overflows int64 from 3 s on.
+    owed = stall[step_of] * (waits / all_waits[step_of])
     # In the main process the sampler runs first; with workers, after the batch has come.
     sampler = np.minimum(owed, batches["sampler_ns"] * np.minimum(owed / waits, 1))
     end = batches["got_ns"] - np.where(batches["send_end_ns"] > 0, batches["sampler_ns"], 0)
