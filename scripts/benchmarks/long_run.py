@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import loaderdiag
 
-_MILLIONS = 5
+_MILLIONS = 10
 _EPOCH_STEPS = 50_000
 
 
