@@ -1,6 +1,7 @@
 """Are the report's figures true?"""
 
 import itertools
+import statistics
 import time
 from collections import deque
 from functools import partial
@@ -74,15 +75,31 @@ def loss(repeats, wanted):
     return interleave(steady, repeats) | interleave(noisy, 2 * repeats)
 
 
+def _error_against_the_bare_call(source, step):
+    """On an idle GPU, a blocking copy costs the loop all the time that its call takes."""
+    loader, unwatched, bare_s = loaderdiag.wrap([source] * 10), source.detach(), 0.0
+    for x in loader:
+        x.cuda()
+        step()
+        start = time.perf_counter()
+        unwatched.cuda()
+        bare_s += time.perf_counter() - start
+        step()
+    return 100 * (loader.report().to_dict()["copy_total_s"] / bare_s - 1)
+
+
 def _copy_time(megabytes, device, pinned):
     source = torch.empty(megabytes * 250_000, pin_memory=pinned).uniform_()
     work = torch.rand(6144, 6144, device="cuda")
+
+    def step():
+        (work @ work).sum().item()
 
     def run():
         loader = loaderdiag.wrap([source] * 10, device)
         for x in loader:
             x.cuda()
-            (work @ work).sum().item()
+            step()
         return loader.report().to_dict()["copy_total_s"] * 1e6 / 10
 
     run()
@@ -90,14 +107,17 @@ def _copy_time(megabytes, device, pinned):
         ours_us = run()
     copies = [event for event in profiler.events() if "Memcpy HtoD" in event.name]
     profiler_us = sum(event.device_time for event in copies) / 10
-    ids = {event.id for event in copies}
-    calls = [e for e in profiler.events() if e.name == "cudaMemcpyAsync" and e.id in ids]
-    return {
+    figures = {
         "torch.profiler us": profiler_us,
         "reported us": ours_us,
         "error %": 100 * (ours_us / profiler_us - 1),
-        "cudaMemcpyAsync on the host us": sum(event.cpu_time for event in calls) / 10,
     }
+    if device is None and not pinned:
+        calls = {e.id: e for e in profiler.events() if e.name == "cudaMemcpyAsync"}
+        delays_us = [e.time_range.start - calls[e.id].time_range.start for e in copies]
+        figures["from the call to the transfer us"] = statistics.median(delays_us)
+        figures["error against the bare call %"] = _error_against_the_bare_call(source, step)
+    return figures
 
 
 def copy(repeats, wanted):
