@@ -244,6 +244,25 @@ def test_the_specific_cause_comes_before_more_workers_although_it_saves_less():
 
 
 @pytest.mark.parametrize(
+    ("cause", "wait"),
+    [
+        ("handover-bound", Loop(workers=2, handover=12, probed=fields(1, 10**7))),
+        ("many-small-tensors", Loop(workers=2, handover=12, probed=fields(50, 10**5))),
+        ("slow-sampler", Loop(workers=2, sampler=12, probed=fields(1, 10**7))),
+        ("worker-startup", Loop(workers=2, startup=500, epochs=3, probed=fields(1, 10**7))),
+    ],
+)
+@pytest.mark.parametrize(("times_the_wait", "verdict"), [(0.5, "input"), (2, "copy")])
+def test_the_first_finding_explains_the_verdict(cause, wait, times_the_wait, verdict):
+    copy = times_the_wait * (wait.handover + wait.sampler + wait.startup / STEPS)
+    figures = dataclasses.replace(wait, gpu_percent=99, copy=copy).figures()
+    found = [finding["id"] for finding in figures["findings"]]
+    assert figures["verdict"] == verdict
+    assert found[0] == {"input": cause, "copy": "unpinned-batch"}[verdict]
+    assert cause in found
+
+
+@pytest.mark.parametrize(
     "loop",
     [
         Loop(step=100, items=5, probed={"profile_ns": {LINE: 1}}),

@@ -3,32 +3,39 @@
 from typing import Any
 
 from loaderdiag.analysis.rules import device, handover, loading, process, workers
-from loaderdiag.analysis.rules.run import Finding, Rank, Run
+from loaderdiag.analysis.rules.run import Finding, Rank, Rule, Run
 
-_RULES = [rule for group in (workers, loading, handover, device, process) for rule in group.RULES]
+_LOADER_RULES = [*workers.RULES, *loading.RULES, *handover.RULES]
+_OTHER_RULES = [*device.RULES, *process.RULES]
 # A finding that promises less than this share of the wall time is not worth the reader's.
 _WORTHWHILE = 0.05
 # However specific, a cause does not lead if it saves less than this share of what another does.
 _MINOR = 0.25
 
 
+def _worthwhile(run: Run, rules: list[Rule]) -> list[Finding]:
+    least_s = _WORTHWHILE * run.figures["wall_s"]
+    return [
+        finding
+        for rule in rules
+        if (finding := rule(run)) and (finding.saves_s is None or finding.saves_s >= least_s)
+    ]
+
+
 def findings(run: Run) -> list[dict[str, Any]]:
     """Wrong data first, then the most specific cause, and among equals the largest saving."""
     if run.figures["verdict"] in ("too-short", None):
         return []
-    least_s = _WORTHWHILE * run.figures["wall_s"]
-    found = [
-        finding
-        for rule in _RULES
-        if (finding := rule(run)) and (finding.saves_s is None or finding.saves_s >= least_s)
-    ]
+    found = _worthwhile(run, _LOADER_RULES)
+    if run.figures["verdict"] == "copy":  # the loader's code explains only the smaller loss
+        found = [f._replace(rank=Rank.GENERAL) if f.rank == Rank.CODE else f for f in found]
+    found += _worthwhile(run, _OTHER_RULES)
     most_s = max((each.saves_s or 0 for each in found if each.rank < Rank.DETAIL), default=0)
 
     def place(finding: Finding) -> tuple[Rank, float]:
         is_minor = finding.saves_s is not None and finding.saves_s < _MINOR * most_s
-        return max(finding.rank, Rank.GENERAL) if is_minor else finding.rank, -(
-            finding.saves_s or 0
-        )
+        rank = max(finding.rank, Rank.GENERAL) if is_minor else finding.rank
+        return rank, -(finding.saves_s or 0)
 
     found.sort(key=place)
     return [{"id": f.id, "evidence": f.evidence, "fix": f.fix, "saves_s": f.saves_s} for f in found]
