@@ -56,6 +56,16 @@ def test_noise_is_seldom_taken_for_a_gain():
     assert outcomes.count("faster") <= 10
 
 
+@pytest.mark.parametrize("slowdown", [1.5, 2, 4])
+def test_one_slow_trial_does_not_cost_you_the_faster_setting(slowdown):
+    own_trials = iter([slowdown])
+
+    def truth(each):
+        return 1.2 if each.workers else next(own_trials, 1)
+
+    assert searched(0, truth, predict=lambda each: 1 if each.workers else 1.1)[0] == 0
+
+
 def test_a_setting_that_crashes_is_passed_over():
     assert searched(0, lambda each: None if each.workers == 4 else seconds(each)) == (6, "faster")
 

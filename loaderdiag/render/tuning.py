@@ -36,7 +36,8 @@ def speed(samples_per_s: float | None, epoch_s: float) -> str:
 
 
 def progress(elapsed_s: float, budget_s: float, settings: dict[str, Any], news: str) -> str:
-    return f"[{elapsed_s:3.0f} of {budget_s:g} s] {label(settings)}: {words.printable(news)}"
+    clock = f"{elapsed_s:3.0f} of {round(budget_s, 1):g} s"
+    return f"[{clock}] {label(settings)}: {words.printable(news)}"
 
 
 def headline(summary: Summary) -> str:

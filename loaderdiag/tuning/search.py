@@ -39,6 +39,8 @@ class Search:
         wanted = [c for c in (self.first_guess(), self.own) if not self._is_tried(c)]
         if exploring and self.epoch_s and len(self.epoch_s) < _MAX_CANDIDATES:
             wanted += self._promising()
+        if len(self.epoch_s.get(self.own, ())) == 1:
+            wanted.append(self.own)  # however far behind, since that one trial may have been slow
         return next(filter(fits, wanted + self._undecided()), None)
 
     def choice(self) -> tuple[Candidate, str]:
