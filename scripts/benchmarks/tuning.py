@@ -1,8 +1,6 @@
 """Predictions against measurements, and `tune` against a full grid and its peers."""
 
-import contextlib
 import importlib.util
-import io
 import statistics
 import time
 import warnings
@@ -89,9 +87,9 @@ def _best_of_grid(workload):
 
 
 def _ours(workload, budget_s):
-    with contextlib.redirect_stderr(io.StringIO()):
-        loader, settings = workload.loader(), {"budget_s": budget_s, "epochs": workload.epochs}
-        result = loaderdiag.tune(loader, workload.step, device=DEVICE, **settings)
+    """Its progress goes to stderr, where a poor choice can be traced to its trials."""
+    settings = {"device": DEVICE, "budget_s": budget_s, "epochs": workload.epochs}
+    result = loaderdiag.tune(workload.loader(), workload.step, **settings)
     return {**result.best, "prefetch": result.prefetch}
 
 
