@@ -3,6 +3,7 @@
 import errno
 import os
 import time
+import types
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 import loaderdiag
 from loaderdiag.device import host
 from loaderdiag.errors import LoaderdiagWarning
+from loaderdiag.feed.ring import memory
 from loaderdiag.feed.ring.loan import REFUSED
 from loaderdiag.feed.ring.memory import SharedFile
 from loaderdiag.feed.ring.slot import FULL, TOO_LARGE
@@ -151,8 +153,23 @@ def test_a_failed_registration_falls_back_and_says_so_once(sim):
     assert sum(w.category is LoaderdiagWarning for w in caught) == 1
 
 
-def test_a_platform_without_memfd(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+@pytest.fixture
+def python_without_memfd(monkeypatch):
+    """As conda's is."""
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+
+
+def test_a_python_without_memfd_still_has_the_ring(python_without_memfd):
+    assert check(forked(Items(4, helpers.numbered)), "cpu") == {RING: 2}
+    file = SharedFile.create(memory.PAGE)
+    assert not os.get_inheritable(file.fileno())
+    with pytest.raises(OSError, match=os.strerror(errno.EINVAL)):
+        memory._memfd_create("too long a name" * 20)
+
+
+def test_a_c_library_without_memfd(monkeypatch, python_without_memfd):
+    calls = {name: getattr(memory._libc(), name) for name in ("mmap", "munmap", "madvise")}
+    monkeypatch.setattr(memory, "_libc", lambda: types.SimpleNamespace(**calls))
     ((path, reason),) = check(forked(Items(4, helpers.numbered)), "cpu")
     assert (path, reason) == ("ordinary", "this platform has no memfd_create")
 

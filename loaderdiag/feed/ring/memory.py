@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 PAGE = mmap.PAGESIZE
+_MFD_CLOEXEC = 1
 _MADV_REMOVE = 9
 # Reading maps pages several times faster than writing does, and leaves shared ones writable.
 _MADV_POPULATE_READ = 22
@@ -22,8 +23,9 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
 def is_supported() -> bool:
-    calls = ("memfd_create", "posix_fallocate")
-    return sys.platform == "linux" and sys.maxsize > 2**32 and all(hasattr(os, c) for c in calls)
+    if sys.platform != "linux" or sys.maxsize <= 2**32 or not hasattr(os, "posix_fallocate"):
+        return False
+    return hasattr(os, "memfd_create") or hasattr(_libc(), "memfd_create")
 
 
 class SharedFile:
@@ -35,7 +37,7 @@ class SharedFile:
 
     @classmethod
     def create(cls, nbytes: int) -> SharedFile:
-        file = cls(os.memfd_create("loaderdiag-ring"))
+        file = cls(_memfd_create("loaderdiag-ring"))
         os.ftruncate(file._fd, nbytes)
         return file
 
@@ -54,7 +56,7 @@ class SharedFile:
         access = mmap.PROT_READ | mmap.PROT_WRITE
         address = _libc().mmap(None, nbytes, access, mmap.MAP_SHARED, self._fd, offset)
         if address == _MAP_FAILED:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            raise _libc_error()
         return Mapping(address, nbytes)
 
 
@@ -85,6 +87,20 @@ class Mapping:
     def discard(self) -> None:
         """Free the pages, although processes forked meanwhile still hold the file."""
         _libc().madvise(self.address, self.nbytes, _MADV_REMOVE)
+
+
+def _memfd_create(name: str) -> int:
+    """A Python that was built for an old C library, as conda's is, lacks the call on any system."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    fd: int = _libc().memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise _libc_error()
+    return fd
+
+
+def _libc_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 @cache
