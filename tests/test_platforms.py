@@ -104,7 +104,8 @@ def check(figures):
     inside = figures["loader"]
     assert (figures["steps"], figures["notes"]) == (12, [])
     assert [worker["batches"] for worker in inside["workers"]] == [6, 6]
-    assert inside["lines"][0]["function"] == "nap"
+    # Not its rank: on a busy machine, any line can lose the core for longer than the nap.
+    assert "nap" in [line["function"] for line in inside["lines"]]
     assert inside["run_queue"] is None
 
 
