@@ -159,8 +159,11 @@ def python_without_memfd(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
 
 
-def test_a_python_without_memfd_still_has_the_ring(python_without_memfd):
-    assert check(forked(Items(4, helpers.numbered)), "cpu") == {RING: 2}
+def test_a_python_without_memfd_still_has_the_ring(python_without_memfd, device):
+    assert check(forked(Items(4, helpers.numbered)), device) == {RING: 2}
+
+
+def test_the_c_librarys_memfd_behaves_as_pythons(python_without_memfd):
     file = SharedFile.create(memory.PAGE)
     assert not os.get_inheritable(file.fileno())
     with pytest.raises(OSError, match=os.strerror(errno.EINVAL)):
