@@ -137,6 +137,31 @@ def test_a_forked_child_does_not_close_the_parents_pool():
     assert child.exitcode == 0
 
 
+class Cycle:
+    """Garbage that only the collector frees."""
+
+    def __init__(self, batch):
+        self.batch = batch
+        self.itself = self
+
+
+@pytest.mark.usefixtures("forking")
+@pytest.mark.parametrize(
+    "device", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+def test_a_forked_worker_does_not_free_a_batch_that_was_left_in_a_cycle(device):
+    def is_freed_here(_):
+        gc.collect()
+        return garbage() is None
+
+    with loaderdiag.Prefetcher([torch.ones(1 << 16)], device, transform=torch.neg) as batches:
+        cycle = Cycle(*batches)
+    garbage = weakref.ref(cycle)
+    gc.collect()  # so that it is old, and outlives the fork
+    del cycle
+    assert list(DataLoader(Items(1, is_freed_here), None, num_workers=1)) == [False]
+
+
 ENDLESS = """
 import sys, torch, loaderdiag
 data = torch.utils.data.TensorDataset(torch.zeros(10**6, 8))

@@ -2,9 +2,12 @@
 
 import datetime
 import enum
+import gc
 import numbers
+import os
 import pathlib
 from collections import deque
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +60,7 @@ class StreamMover(Mover):
         # Follows a direct copy from memory that the source may write to again.
         self._source_read = gpu.new_event()
         self._is_reading_source = False
+        _keep_forks_from_collecting()
 
     def send(self, item: Any, is_stable: bool, is_timed: bool) -> PendingBatch:
         if self._only_moves and (flat := batches.flatten(item, self._gpu.is_pinned)):
@@ -232,6 +236,16 @@ class StreamMover(Mover):
 
         # In place: its containers are those that `_move` has made or taken over.
         return BatchTree(batch, self._config.keep_on_host).replace(move_tensor, in_place=True)
+
+
+@cache
+def _keep_forks_from_collecting() -> None:
+    """Freeing a tensor that two streams have used calls CUDA, which aborts a forked worker.
+
+    A worker would do that if the loop had left one of our batches in a reference cycle.
+    """
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
 
 
 def _copy_what_stays(leaves: list[Any], pending_batch: PendingBatch) -> dict[int, Any]:
