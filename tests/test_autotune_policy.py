@@ -5,6 +5,8 @@ from functools import cache
 
 import pytest
 
+from loaderdiag.feed.autotune.meter import Measurement
+from loaderdiag.feed.autotune.proposals import proposals
 from loaderdiag.feed.autotune.settings import Limits, Settings
 from tests.autotune_simulation import Job, Training, best_of_grid
 
@@ -109,3 +111,20 @@ def test_with_fixed_workers_only_the_transport_and_pinning_are_tried():
     training = Training(JOBS["many fields, one epoch"], Settings(3), 10, limits=lambda _: limits)
     assert [each[1:] for each in training.tried] == [(3, 2, False, True), (3, 2, True, True)]
     assert training.policy.kept == Settings(3, prefetch=True)
+
+
+def test_pinning_is_not_tried_on_top_of_a_pinned_pool():
+    limits = Limits(cores=8, can_pin=True, pins_pool=True, batch_bytes=10**8)
+    training = Training(JPEG, Settings(7, prefetch=True), 10, limits=lambda _: limits)
+    assert training.tried == []
+
+
+@pytest.mark.parametrize(
+    ("loading_ms", "wait_ms", "tries_more"), [(72, 0.6, False), (80, 0.6, True), (72, 1.2, True)]
+)
+def test_the_cost_of_taking_a_batch_is_no_reason_for_more_workers(loading_ms, wait_ms, tries_more):
+    own = Settings(7, prefetch=True)
+    seconds = [ms / 1000 for ms in (11.6, wait_ms, loading_ms, loading_ms)]
+    now = Measurement(own, *seconds, startup_s=0, noise=0.01, median_wait_s=0.00058)
+    counts = [each.num_workers for each in proposals(now, own, Limits(cores=16))]
+    assert (max(counts) > 7) == tries_more

@@ -134,7 +134,9 @@ class Recorder:
             self.archive_finished()
         if feeder.config.autotune and self.probes is not None:
             note = partial(Recorder._note_tuned, weakref.proxy(self))
-            self._autotuner = feeder.autotuner = self._autotuner or Autotuner(self.probes, note)
+            if self._autotuner is None:
+                self._autotuner = Autotuner(self.probes, note, pins_pool=feeder.gpu is not None)
+            feeder.autotuner = self._autotuner
         self._settings.note(feeder, adapter, self.steps, self._buffer.epoch_count)
         self.loop.is_shuffled = facts.is_shuffled(adapter.sampler())
         feeder.paths = self._paths

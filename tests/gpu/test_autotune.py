@@ -19,6 +19,7 @@ pytestmark = [
 def test_pinning_and_transport_change_in_mid_epoch(device, prefetch):
     torch.zeros(1, device="cuda")
     changes = [
+        {},
         {"num_workers": 2, "pin_memory": True},
         {"num_workers": 1, "pin_memory": True, "prefetch": True},
         {"num_workers": 2, "prefetch": True},
@@ -26,7 +27,7 @@ def test_pinning_and_transport_change_in_mid_epoch(device, prefetch):
     steps = iter(range(99))
     bare = DataLoader(Items(90, numbered), 2)
     with loaderdiag.wrap(bare, device, prefetch=prefetch, autotune=True) as loader:
-        with steered(lambda policy: to(**changes[min(next(steps) // 14, 2)])(policy)):
+        with steered(lambda policy: to(**changes[min(next(steps) // 10, 3)])(policy)):
             values = torch.cat([batch[:, 0].cuda(non_blocking=True) for batch, _ in loader])
         summary = loader.report().to_dict()
     print(summary["config_changes"])

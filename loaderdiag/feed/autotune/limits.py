@@ -21,7 +21,9 @@ _FORKED_BYTES = 64 << 20
 _SPAWNED_BYTES = 1 << 30
 
 
-def limits_now(loader: DataLoader[Any], probed: Probed | None, can_resize: bool) -> Limits:
+def limits_now(
+    loader: DataLoader[Any], probed: Probed | None, can_resize: bool, pins_pool: bool
+) -> Limits:
     on_node = ranks.current().on_node
     shm_bytes = math.inf
     with ignoring(OSError):
@@ -31,6 +33,7 @@ def limits_now(loader: DataLoader[Any], probed: Probed | None, can_resize: bool)
         can_resize=can_resize,
         # Pinning turns a tuple into a list, and calls a custom batch's `pin_memory`.
         can_pin=torch.cuda.is_initialized() and facts.collates_by_default(loader),
+        pins_pool=pins_pool,
         batch_bytes=sum(field.nbytes for field in probed.fields) if probed else 0,
         worker_bytes=_worker_bytes(loader, probed),
         memory_bytes=host.available_bytes() * _SHARE_OF_MEMORY / on_node,

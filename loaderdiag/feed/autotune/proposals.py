@@ -15,6 +15,8 @@ _MAX_PREFETCH_FACTOR = 8
 _HEADROOM = 1.25
 # Workers or cores that are in use for this share of the time are the limit.
 _SATURATED = 0.75
+# Through the pool, a worker does little but load. One that is the limit is busier than this.
+_SATURATED_IN_POOL = 0.9
 # Workers are given back if this share of them would do.
 _SURPLUS = 0.6
 _PAGEABLE_BYTES_A_S = 10e9
@@ -29,7 +31,8 @@ def proposals(now: Measurement, own: Settings, limits: Limits) -> Iterator[Setti
     elif is_stalled:
         yield from _first_workers(now, limits)
     copy_s = limits.batch_bytes / _PAGEABLE_BYTES_A_S
-    if limits.can_pin and settings.num_workers and copy_s > NOTABLE * now.step_s:
+    is_pinned = settings.prefetch and limits.pins_pool
+    if limits.can_pin and not is_pinned and settings.num_workers and copy_s > NOTABLE * now.step_s:
         yield settings._replace(pin_memory=True)
 
 
@@ -47,7 +50,11 @@ def _with_workers(
     settings = now.settings
     workers = settings.num_workers
     needed = needed_workers(now, limits)
-    are_busy = now.loading_s / workers > _SATURATED * now.steady_s
+    load = now.loading_s / workers / now.steady_s
+    are_busy = load > _SATURATED
+    has_late_batches = now.wait_s - now.median_wait_s > NOTABLE * now.step_s
+    # A wait that is alike in every step may be just the cost of taking a batch.
+    keep_up = settings.prefetch and load < _SATURATED_IN_POOL and not has_late_batches
     waits = now.steady_s - now.busy_s > NOTABLE * now.step_s
     if needed <= _SURPLUS * workers:
         # Idle workers answer torch's transfer sooner, which would hide that they are too many.
@@ -56,11 +63,10 @@ def _with_workers(
         yield settings._replace(num_workers=min(2 * needed, math.ceil(_SURPLUS * workers)))
     if not is_stalled:
         return
-    if waits and are_busy and not _has_saturated_cores(now, limits):
+    if waits and are_busy and not keep_up and not _has_saturated_cores(now, limits):
         for count in (max(needed, workers + 1), workers + math.ceil(workers / 3)):
             yield _that_fit(settings._replace(num_workers=count), now, limits)
     yield settings._replace(prefetch=True)
-    has_late_batches = now.wait_s - now.median_wait_s > NOTABLE * now.step_s
     if has_late_batches and not are_busy and settings.prefetch_factor < _MAX_PREFETCH_FACTOR:
         yield settings._replace(prefetch_factor=2 * settings.prefetch_factor)
     if workers > 1 and now.startup_s > 2 * NOTABLE * now.step_s:

@@ -39,6 +39,8 @@ class Limits:
     # If not, neither the worker count nor the queue depth may change.
     can_resize: bool = True
     can_pin: bool = False
+    # Whether the shared pool's memory is pinned, so that `pin_memory` would add nothing to it.
+    pins_pool: bool = False
     batch_bytes: int = 0
     worker_bytes: int = 0
     memory_bytes: float = float("inf")

@@ -49,7 +49,9 @@ class Autotuner:
 
     policy: Policy
 
-    def __init__(self, probes: Probes, on_change: Callable[[Settings], None]) -> None:
+    def __init__(
+        self, probes: Probes, on_change: Callable[[Settings], None], pins_pool: bool
+    ) -> None:
         self.probes = probes
         # Of the latest batch, or None if the loader is left as it is.
         self.in_force: Settings | None = None
@@ -57,6 +59,7 @@ class Autotuner:
         self.has_stopped = False
         self.is_waiting_for_dataset = False
         self._on_change = on_change
+        self._pins_pool = pins_pool
         self._own: Settings | None = None
         self._restriction: str | None = None
         self._said: set[str] = set()
@@ -101,7 +104,8 @@ class Autotuner:
     def update(self, now: Measurement, loader: DataLoader[Any], can_resize: bool) -> None:
         self.is_waiting_for_dataset = False
         policy = self.policy
-        policy.update(now, limits_now(loader, self.probes.probed, can_resize), host.now_ns() / 1e9)
+        limits = limits_now(loader, self.probes.probed, can_resize, self._pins_pool)
+        policy.update(now, limits, host.now_ns() / 1e9)
         adds_first_workers = policy.wanted.num_workers and not now.settings.num_workers
         if adds_first_workers and (reason := safety.why_no_first_workers(loader)):
             self.stop(reason)
