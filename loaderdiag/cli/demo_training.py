@@ -1,5 +1,6 @@
 """The demo's images, loaders and training loop."""
 
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ _POOR_STEPS = 12
 # The faster loaders get longer epochs, so that every run takes a few seconds.
 _BETTER_STEPS_ON_CPU = 40
 _BETTER_STEPS_ON_GPU = 100
+# A loader that turns out slow, as offloading is without a JPEG engine, has its epochs cut short.
+_MAX_EPOCH_S = 4
 # On the CPU, offloading would only move the same work to another place.
 _OFFLOADING_DEVICE = "cuda"
 _CLASSES = 4
@@ -126,8 +129,12 @@ class Demo:
         step(blank.uniform_(0, 255), torch.zeros(len(blank), device=self._device).long())
         with wrap(data, self._device, name=name, **options) as loader:
             for epoch in range(_EPOCHS):
+                until_s = None
                 for images, labels in self._track(loader, f"{name} loader, epoch {epoch}"):
                     step(images, labels)
+                    until_s = until_s or time.monotonic() + _MAX_EPOCH_S
+                    if time.monotonic() > until_s:
+                        break
             return loader.report()
 
     def _track(self, items: Iterable[Any], description: str) -> Iterable[Any]:
