@@ -99,11 +99,14 @@ def metrics_on_the_host(fixed):
     return Job(loader, work(22, read=lambda loss: loss.float().cpu().numpy()))
 
 
+# These two take a few seconds, since the GPU's utilisation is not read from a shorter run.
+
+
 @case("launch-bound", gpu=True)
 def a_deep_narrow_model(fixed):
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(40))).cuda()
     batch = torch.ones(200_000 if fixed else 8, 256, device="cuda")
-    return Job([batch] * 120, lambda x: model(x).sum().backward())
+    return Job([batch] * 500, lambda x: model(x).sum().backward())
 
 
 @case("launch-bound", gpu=True)
@@ -111,7 +114,7 @@ def a_python_loop_over_time_steps(fixed):
     def step(x):
         return x.cumsum(0) if fixed else sum(x.unbind())
 
-    return Job([torch.ones(1000, 16, device="cuda")] * 100, step)
+    return Job([torch.ones(1000, 16, device="cuda")] * 400, step)
 
 
 def convolutions(fixed, shapes):
