@@ -1,12 +1,15 @@
 """`autotune=True` against a grid: from bad settings, from the best, and after a slowdown."""
 
+import math
 import multiprocessing
 import time
+import timeit
 import warnings
 from collections import defaultdict
 from functools import partial
 
-from torch.utils.data import DataLoader, Dataset, RandomSampler
+import numpy as np
+from torch.utils.data import DataLoader, Dataset, RandomSampler, default_collate
 
 import loaderdiag
 from benchmarks.tuning_workloads import DEVICE, WORKLOADS
@@ -15,29 +18,39 @@ from loaderdiag.system import host
 _WITHOUT_GPU = ("I/O-bound", "many fields", "heavy start-up")
 _WORKER_COUNTS = (0, 1, 2, 4, 8, 16, 32, 64)
 _SETTLING_S = 20
-_TRAINING_S = 30
-_SLOWDOWN_AT_S = 3
+_TIMED_S = 4
+_SLOWDOWN_AT_S = 15
 _SLOWDOWN = 3
+# In the grid, more workers must gain this share to win.
+_NOISE = 0.025
 
 
 class _Slowed(Dataset):
-    """Loads each item several times, as often as a number that workers can see too."""
+    """Makes loading take several times as long, by a number that workers can see too."""
 
-    def __init__(self, dataset):
+    def __init__(self, dataset, batch_size):
         self.dataset = dataset
         self.times = multiprocessing.RawValue("i", 1)
+        # For items that lie in memory, this is all that loading costs.
+        collate = partial(default_collate, [dataset[0]] * batch_size)
+        self._collating_s = min(timeit.repeat(collate, number=1)) / batch_size
 
     def __len__(self):
         return len(self.dataset)
 
     def __getitem__(self, index):
-        return [self.dataset[index] for _ in range(self.times.value)][0]  # noqa: RUF015
+        for _ in range(self.times.value - 1):
+            self.dataset[index]
+            until_s = time.perf_counter() + self._collating_s
+            while time.perf_counter() < until_s:
+                pass
+        return self.dataset[index]
 
 
 def _step_ends(workload, settings, autotune, slow_at_s):
     """The time at which each step of one endless epoch ends."""
     warnings.filterwarnings("ignore", "This DataLoader will create|loaderdiag: autotune is")
-    dataset = _Slowed(workload.dataset)
+    dataset = _Slowed(workload.dataset, workload.batch_size)
     dataset.times.value = _SLOWDOWN if slow_at_s == 0 else 1
     arguments = workload.settings | settings
     prefetch = arguments.pop("prefetch", False)
@@ -65,36 +78,41 @@ def _steady_speed(workload, settings, is_slow, seconds):
     return timed / (ends_s[-1] - ends_s[3 * workers])
 
 
-def best_of_grid(name, is_slow):
-    """Counts are doubled until two in a row gain nothing. The winner is measured afresh."""
-    workload = WORKLOADS[name]()
-    ways = [{}, {"prefetch": True}, *([{"pin_memory": True}] if DEVICE else [])]
-    most = 16 * host.cores()
-    best = None
+def _best_of_grid(workload, ways, fewest, is_slow):
+    """Counts are doubled for as long as that gains something."""
+    best = {"num_workers": fewest}
     best_speed = 0
-    for workers in _WORKER_COUNTS:
-        if best and workers > min(4 * max(best["num_workers"], 1), most):
+    for workers in (count for count in _WORKER_COUNTS if count >= fewest):
+        if workers > min(2 * max(best["num_workers"], 2), 16 * host.cores()):
             break
         for way in ways:
-            settings = {"num_workers": workers, **way}
+            settings = way | {"num_workers": workers}
             speed = _steady_speed(workload, settings, is_slow, 0.6)
-            if speed > 1.01 * best_speed:
+            if speed > (1 + _NOISE) * best_speed:
                 best = settings
                 best_speed = speed
-    return best, _steady_speed(workload, best, is_slow, 3)
+    return best
 
 
-def train(name, settings, autotune, from_s, slow_at_s=None):
-    """Steps a second from `from_s` to the end, and the worker count at the end."""
-    ends_s = [0]
-    for now_s, loader in _step_ends(WORKLOADS[name](), settings, autotune, slow_at_s):
-        ends_s.append(now_s)
-        if now_s > _TRAINING_S:
-            changes = [change["settings"] for change in loader.report().to_dict()["config_changes"]]
-            break
-    counts = [each["num_workers"] for each in (settings, *changes) if "num_workers" in each]
-    timed_s = [end_s for end_s in ends_s if end_s >= from_s]
-    return (len(timed_s) - 1) / (timed_s[-1] - timed_s[0]), counts[-1]
+class _Training:
+    """One epoch that lasts for `seconds`."""
+
+    def __init__(self, workload, settings, autotune, seconds, slow_at_s=None):
+        self._ends_s = [0]
+        for now_s, loader in _step_ends(workload, settings, autotune, slow_at_s):
+            self._ends_s.append(now_s)
+            if now_s > seconds:
+                changes = loader.report().to_dict()["config_changes"]
+                break
+        print(f"  from {settings}: {np.bincount(np.int64(self._ends_s))[:-1]} steps a second")
+        for change in changes:
+            print(f"    at {self._ends_s[change['step']]:.1f} s: {change['settings']}", flush=True)
+        every = (settings, *(change["settings"] for change in changes))
+        self.workers = [each["num_workers"] for each in every if "num_workers" in each][-1]
+
+    def speed(self, from_s, until_s=math.inf):
+        timed_s = [end_s for end_s in self._ends_s if from_s <= end_s <= until_s]
+        return (len(timed_s) - 1) / (timed_s[-1] - timed_s[0])
 
 
 def _in_words(settings):
@@ -103,17 +121,27 @@ def _in_words(settings):
 
 
 def _columns(name):
-    best, best_speed = best_of_grid(name, False)
+    """The grid's winner is measured afresh beside each training, since the machine drifts."""
+    print(name)
+    workload = WORKLOADS[name]()
+    ways = [{}, {"prefetch": True}, *([{"pin_memory": True}] if DEVICE else [])]
+    best = _best_of_grid(workload, ways, 0, is_slow=False)
     yield "the grid's workers", _in_words(best)
-    ends = []
-    for label, workers in (("none", 0), ("4 times too many", 4 * max(best["num_workers"], 1))):
-        speed, end = train(name, {"num_workers": workers}, True, _SETTLING_S)
-        ends.append(end)
-        yield f"from {label}, %", 100 * speed / best_speed
-    yield "from the best, %", 100 * train(name, best, True, 0)[0] / train(name, best, False, 0)[0]
-    speed, end = train(name, best, True, _SLOWDOWN_AT_S + _SETTLING_S, _SLOWDOWN_AT_S)
-    yield "after a slowdown, %", 100 * speed / best_of_grid(name, True)[1]
-    yield "autotune's workers", " / ".join(map(str, [*ends, end]))
+    too_many = {"num_workers": 4 * max(best["num_workers"], 1)}
+    from_none = _Training(workload, {"num_workers": 0}, True, _SETTLING_S + _TIMED_S)
+    untuned = _Training(workload, best, False, _SLOWDOWN_AT_S)
+    best_speed = untuned.speed(_SLOWDOWN_AT_S - 2 * _TIMED_S)
+    yield "from none, %", 100 * from_none.speed(_SETTLING_S) / best_speed
+    from_many = _Training(workload, too_many, True, _SETTLING_S + _TIMED_S)
+    yield "from 4 times too many, %", 100 * from_many.speed(_SETTLING_S) / best_speed
+    recovered_s = _SLOWDOWN_AT_S + _SETTLING_S
+    slowed = _Training(workload, best, True, recovered_s + _TIMED_S, _SLOWDOWN_AT_S)
+    yield "from the best, %", 100 * slowed.speed(0, _SLOWDOWN_AT_S) / untuned.speed(0)
+    new_best = _best_of_grid(workload, [best], best["num_workers"], is_slow=True)
+    new_speed = _steady_speed(workload, new_best, True, _TIMED_S)
+    yield "after a slowdown, %", 100 * slowed.speed(recovered_s) / new_speed
+    counts = (training.workers for training in (from_none, from_many, slowed))
+    yield "autotune's workers", " / ".join(map(str, counts))
 
 
 def autotune(names, repeats, wanted):
