@@ -218,6 +218,22 @@ def test_a_hidden_wait_that_recurs_is_misread_only_once(sim):
     assert loader.report().to_dict()["breakdown_s"]["data_stall"] == pytest.approx(0.25)
 
 
+def test_a_few_brief_waits_do_not_end_the_sampling(sim):
+    waits_ms = [4 if step % 400 == 399 else 0 for step in range(3000)]
+    assert train(sim, waits_ms, [True] * 3000)["host_only_steps"] > 2300
+
+
+def test_brief_hidden_waits_are_misread_for_about_1_percent_of_the_run(sim):
+    waits_ms = [9 if step and step % 100 == 0 else 0 for step in range(6000)]
+    loader = loaderdiag.wrap(slow_batches(sim.host, waits_ms))
+    for step, _ in enumerate(loader):
+        sim.kernel(1)
+        sim.item()
+        if step % 100 == 99:
+            sim.kernel(10)
+    assert loader.report().to_dict()["lost_share"] < 0.01
+
+
 def test_a_loop_that_stops_synchronising_is_noticed(sim):
     figures = train(sim, [0.5] * 1000, [step < 500 for step in range(1000)])
     assert 300 < figures["host_only_steps"] < 550

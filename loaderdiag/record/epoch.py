@@ -128,7 +128,7 @@ class MeasuredEpoch:
                 timer.record_event(give)
                 timer.sampling.samples.append(give)
             if give.host_ns - ask.host_ns > LONG_WAIT_NS or self._has_transform:
-                timer.sampling.reset(was_missed=step.host_only)
+                timer.sampling.reset(missed_ns=give.host_ns - ask.host_ns if step.host_only else 0)
             if not self._moves and recorder.steps >= recorder.copy_watches.next_step:
                 step.watch = recorder.copy_watches.watch(batch, timer.gpu, recorder.steps)
             if timer.tunes_shapes:

@@ -18,6 +18,10 @@ _LEVEL_NS = 20_000
 _LEVEL_SHARE = 0.01
 # After a longer wait for a batch, every step gets its event again.
 LONG_WAIT_NS = 1_000_000
+# The scheduler and the GIL cause such waits in any loop. They may go without events, up to this
+# share of the run.
+_BRIEF_WAIT_NS = 10_000_000
+_MISSED_SHARE = 0.01
 
 
 class EventSampling:
@@ -29,9 +33,13 @@ class EventSampling:
         self.samples: list[Timestamp] = []
         self._level_in_a_row = 0
         self._level_needed = _LEVEL_BEFORE_SAMPLING
+        self._elapsed_ns = 0
+        self._missed_ns = 0
 
-    def update(self, step_ns: float) -> None:
-        """Call it when the clock has been read, with the mean length of the latest steps."""
+    def update(self, elapsed_ns: int, steps: int) -> None:
+        """Call it when the clock has been read, with what has passed since the last time."""
+        self._elapsed_ns += elapsed_ns
+        step_ns = elapsed_ns / max(steps, 1)
         samples = self.samples
         self.samples = []
         tolerance_ns = _LEVEL_NS + _LEVEL_SHARE * step_ns
@@ -42,9 +50,11 @@ class EventSampling:
         is_safe = self._level_in_a_row >= self._level_needed and step_ns < _SHORT_STEP_NS
         self.every = _SAMPLE_EVERY if is_safe else 1
 
-    def reset(self, was_missed: bool = False) -> None:
+    def reset(self, missed_ns: int = 0) -> None:
         """A long wait that had no event may recur, and must not be missed each time."""
-        if was_missed:
+        self._missed_ns += missed_ns
+        are_many = self._missed_ns > _MISSED_SHARE * self._elapsed_ns
+        if missed_ns > _BRIEF_WAIT_NS or (missed_ns and are_many):
             self._level_needed *= _BACK_OFF
         self.every = 1
         self.samples = []

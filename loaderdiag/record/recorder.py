@@ -185,7 +185,7 @@ class Recorder:
         self.timer.read()
         then_ns, steps_then = self._last_poll
         self._last_poll = now_ns, self.steps
-        self.timer.sampling.update((now_ns - then_ns) / max(self.steps - steps_then, 1))
+        self.timer.sampling.update(now_ns - then_ns, self.steps - steps_then)
         if len(self.pending) > _MAX_PENDING_STEPS:
             self.archive_finished()
 
