@@ -1,11 +1,13 @@
 """Autotuning's decisions, on a simulated machine with shapes like the benchmark's workloads."""
 
+import statistics
 from dataclasses import replace
 from functools import cache
 
 import pytest
 
 from loaderdiag.feed.autotune.meter import Measurement
+from loaderdiag.feed.autotune.policy import Policy
 from loaderdiag.feed.autotune.proposals import proposals
 from loaderdiag.feed.autotune.settings import Limits, Settings
 from tests.autotune_simulation import Job, Training, best_of_grid
@@ -81,7 +83,8 @@ def test_a_loader_that_keeps_up_is_left_alone():
 def test_the_queue_is_deepened_for_uneven_batches():
     job = Job(step=10, cpu=0.1, io=8, jitter=1.0, epoch_steps=10**6)
     own = Settings(2, prefetch_factor=1, prefetch=True)
-    assert Training(job, own, 20).policy.kept.in_flight >= 4 * own.in_flight
+    factors = [Training(job, own, 20, seed=seed).policy.kept.prefetch_factor for seed in range(9)]
+    assert statistics.median(factors) >= 4  # the steps are so noisy that some trials lose
 
 
 @pytest.mark.parametrize(
@@ -128,3 +131,34 @@ def test_the_cost_of_taking_a_batch_is_no_reason_for_more_workers(loading_ms, wa
     now = Measurement(own, *seconds, startup_s=0, noise=0.01, median_wait_s=0.00058)
     counts = [each.num_workers for each in proposals(now, own, Limits(cores=16))]
     assert (max(counts) > 7) == tries_more
+
+
+def decisions(own, measurements):
+    """The workers that are wanted after each of (busy ms, wait ms, loading ms, noise)."""
+    policy = Policy(own)
+    for now_s, (busy_ms, wait_ms, loading_ms, noise) in enumerate(measurements):
+        seconds = [ms / 1000 for ms in (busy_ms, wait_ms, loading_ms, loading_ms)]
+        now = Measurement(policy.wanted, *seconds, 0, noise, median_wait_s=wait_ms / 1000)
+        policy.update(now, Limits(cores=4), now_s)
+        yield policy.wanted.num_workers, policy.is_trying
+
+
+def test_a_trial_that_ends_the_waits_wins_although_the_steps_are_noisy():
+    measurements = [(27, 3, 3, 0.1), (27.5, 0.6, 3, 0.01)]
+    assert list(decisions(Settings(0), measurements)) == [(1, True), (1, False)]
+
+
+@pytest.mark.parametrize(("later_ms", "last"), [(27, (1, False)), (31, (0, False))])
+def test_a_loop_that_is_slow_after_the_fork_gets_time_to_recover(later_ms, last):
+    measurements = [(27, 3, 3, 0.01), *[(31, 0.6, 3, 0.01)] * 3, (later_ms, 0.6, 3, 0.01)]
+    assert list(decisions(Settings(0), measurements)) == [*[(1, True)] * 4, last]
+
+
+@pytest.mark.parametrize(("odd_ones", "is_tried_again"), [(1, False), (2, True)])
+def test_one_odd_measurement_is_no_change_of_the_job(odd_ones, is_tried_again):
+    usual = 10, 20, 90, 0.01
+    odd = 18, 12, 90, 0.01
+    own = Settings(3, prefetch=True)
+    trials = [is_trying for _, is_trying in decisions(own, [usual] * 7 + [odd] * odd_ones)]
+    assert trials[:7] == [True] * 4 + [False] * 3
+    assert trials[-1] == is_tried_again

@@ -60,6 +60,13 @@ class Measurement(NamedTuple):
         return self.step_s - self.busy_s
 
 
+def mean_of(measurements: list[Measurement]) -> Measurement:
+    """They have the same settings."""
+    means = np.mean([each[1:] for each in measurements], axis=0).tolist()
+    mean = Measurement(measurements[0].settings, *means)
+    return mean._replace(noise=mean.noise / math.sqrt(len(measurements)))
+
+
 class Meter:
     """Collects steps until they say how fast the present settings are."""
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from loaderdiag.feed.autotune.meter import Measurement
+from loaderdiag.feed.autotune.meter import Measurement, mean_of
 from loaderdiag.feed.autotune.proposals import NOTABLE, proposals
 from loaderdiag.feed.autotune.settings import Limits, Settings
 
@@ -14,6 +14,8 @@ _RETRY_S = 90
 _BACKOFF = 4
 # The job has changed when the loading or the step takes this many times as long, or as short.
 _CHANGED = 1.5
+# A trial that is promising gets up to this many measurements.
+_MAX_LOOKS = 4
 
 
 class Policy:
@@ -30,6 +32,9 @@ class Policy:
         self._barred_until_s: dict[Settings, float] = {}
         self._losses: Counter[Settings] = Counter()
         self._has_ended_trial = False
+        # The measurements of the present trial.
+        self._looks: list[Measurement] = []
+        self._seemed_changed = False
 
     @property
     def is_trying(self) -> bool:
@@ -45,18 +50,21 @@ class Policy:
         if now.settings != self.wanted:  # the change is still under way
             return
         if self._baseline is not None and self.is_trying:
-            self._has_ended_trial = True
-            if not _is_better(now, self._baseline):
-                self.undo(now_s)
+            self._looks.append(now)
+            mean = mean_of(self._looks)
+            if not (_is_better(now, self._baseline) or _is_better(mean, self._baseline)):
+                if len(self._looks) >= _MAX_LOOKS or not _is_promising(mean, self._baseline):
+                    self.undo(now_s)
+                    self._has_ended_trial = True
                 return
+            self._has_ended_trial = True
             self._bar(self.kept, now_s)
             self.kept = now.settings
-            self._reference = now
-        elif self._reference is None or _has_changed(now, self._reference):
-            self._barred_until_s.clear()
-            self._losses.clear()
-            self._reference = now
+            self._reference = now = mean
+        else:
+            self._forget_losses_if_changed(now)
         self._baseline = now
+        self._looks = []
         if self._is_short_of_memory(limits):
             self._bar(self.kept, now_s)
             fewer = max(self.kept.num_workers // 2, self.own.num_workers)
@@ -72,6 +80,16 @@ class Policy:
     def undo(self, now_s: float) -> None:
         self._bar(self.wanted, now_s)
         self.wanted = self.kept
+
+    def _forget_losses_if_changed(self, now: Measurement) -> None:
+        """Two measurements must agree, or a noisy machine would have every trial repeated."""
+        seems_changed = self._reference is not None and _has_changed(now, self._reference)
+        if self._reference is None or (seems_changed and self._seemed_changed):
+            self._barred_until_s.clear()
+            self._losses.clear()
+            self._reference = now
+            seems_changed = False
+        self._seemed_changed = seems_changed
 
     def _bar(self, settings: Settings, now_s: float) -> None:
         """With the counts next to theirs, or noise in the prediction would get round it."""
@@ -94,8 +112,21 @@ def _is_better(trial: Measurement, baseline: Measurement) -> bool:
         return (
             trial.step_s <= baseline.step_s + slack_s or trial.lost_s <= baseline.lost_s + slack_s
         )
-    margin = max(NOTABLE / 2, math.hypot(trial.noise, baseline.noise))
-    return trial.step_s < baseline.step_s * (1 - min(margin, 0.2))
+    noise = 0 if _has_cut_waits(trial, baseline) else math.hypot(trial.noise, baseline.noise)
+    margin = min(max(NOTABLE / 2, noise), 0.2)
+    return trial.step_s < baseline.step_s * (1 - margin)
+
+
+def _is_promising(trial: Measurement, baseline: Measurement) -> bool:
+    """Noise may hide a gain. So may a fork, after which the loop copies each page it writes to."""
+    is_within_noise = trial.step_s < baseline.step_s * (1 + trial.noise)
+    return is_within_noise or _has_cut_waits(trial, baseline)
+
+
+def _has_cut_waits(trial: Measurement, baseline: Measurement) -> bool:
+    """That is no luck, however noisy the steps are."""
+    saved_s = baseline.lost_s - trial.lost_s
+    return saved_s > max(baseline.lost_s / 2, NOTABLE * baseline.step_s)
 
 
 def _has_changed(now: Measurement, before: Measurement) -> bool:
