@@ -15,7 +15,6 @@ import loaderdiag
 from benchmarks.tuning_workloads import DEVICE, WORKLOADS
 from loaderdiag.system import host
 
-_WITHOUT_GPU = ("I/O-bound", "many fields", "heavy start-up")
 _WORKER_COUNTS = (0, 1, 2, 4, 8, 16, 32, 64)
 _SETTLING_S = 20
 _TIMED_S = 4
@@ -23,6 +22,7 @@ _SLOWDOWN_AT_S = 15
 _SLOWDOWN = 3
 # In the grid, more workers must gain this share to win.
 _NOISE = 0.025
+_CLOSE = 1.1
 
 
 class _Slowed(Dataset):
@@ -88,6 +88,10 @@ def _best_of_grid(workload, ways, fewest, is_slow):
         for way in ways:
             settings = way | {"num_workers": workers}
             speed = _steady_speed(workload, settings, is_slow, 0.6)
+            if (
+                (1 + _NOISE) * best_speed < speed < _CLOSE * best_speed
+            ):  # the machine may have drifted since
+                best_speed = max(best_speed, _steady_speed(workload, best, is_slow, 0.6))
             if speed > (1 + _NOISE) * best_speed:
                 best = settings
                 best_speed = speed
@@ -122,7 +126,6 @@ def _in_words(settings):
 
 def _columns(name):
     """The grid's winner is measured afresh beside each training, since the machine drifts."""
-    print(name)
     workload = WORKLOADS[name]()
     ways = [{}, {"prefetch": True}, *([{"pin_memory": True}] if DEVICE else [])]
     best = _best_of_grid(workload, ways, 0, is_slow=False)
@@ -144,17 +147,13 @@ def _columns(name):
     yield "autotune's workers", " / ".join(map(str, counts))
 
 
-def autotune(names, repeats, wanted):
-    rows = defaultdict(lambda: defaultdict(list))
+def autotune(name, repeats, wanted):
+    row = defaultdict(list)
     for _ in range(repeats):
-        for name in filter(wanted, names):
-            for column, value in _columns(name):
-                rows[name][column].append(value)
-                yield rows
+        for column, value in _columns(name):
+            row[column].append(value)
+            yield {name: row}
 
 
-BENCHMARKS = (
-    {"autotune": partial(autotune, list(WORKLOADS))}
-    if DEVICE
-    else {"cpu-autotune": partial(autotune, _WITHOUT_GPU)}
-)
+_PREFIX = "" if DEVICE else "cpu-"
+BENCHMARKS = {f"{_PREFIX}autotune-{name}": partial(autotune, name) for name in WORKLOADS}

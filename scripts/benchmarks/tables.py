@@ -3,6 +3,7 @@
 Each stands between `<!-- table: NAME -->` and `<!-- end -->`. Nothing here imports torch.
 """
 
+import dataclasses
 import re
 from functools import partial
 from pathlib import Path
@@ -159,6 +160,17 @@ def _tuning(*workloads):
     return markdown(["", "tune chose", *choosers, *(f"{name} s" for name in searches)], rows)
 
 
+def _autotuning(*workloads):
+    rows = {name: row for result in workloads for name, row in result.rows.items()}
+    return dataclasses.replace(workloads[0], rows=rows).table()
+
+
+def _of_six_workloads(benchmark):
+    with_gpu = [f"{benchmark}-{name}" for name in ("JPEG", "in-RAM", "compute-bound")]
+    without = [f"cpu-{benchmark}-{name}" for name in ("I/O-bound", "many fields", "heavy start-up")]
+    return with_gpu + without
+
+
 def _knee(*runs):
     rows = [
         [
@@ -224,19 +236,8 @@ TABLES = {
     "offload-script": (Result.table, ["offload-script"]),
     "gallery": (gallery_scores.table, ["cpu-gallery", "gallery", "gallery-settings"]),
     "prediction": (_prediction, ["predict", "cpu-predict"]),
-    "tuning": (
-        _tuning,
-        [
-            "tune-JPEG",
-            "tune-in-RAM",
-            "tune-compute-bound",
-            "cpu-tune-I/O-bound",
-            "cpu-tune-many fields",
-            "cpu-tune-heavy start-up",
-        ],
-    ),
-    "autotune": (Result.table, ["autotune"]),
-    "cpu-autotune": (Result.table, ["cpu-autotune"]),
+    "tuning": (_tuning, _of_six_workloads("tune")),
+    "autotune": (_autotuning, _of_six_workloads("autotune")),
     "knee": (_knee, ["knee", "cpu-knee"]),
     "cpu-long-run": (_long_run, ["cpu-long-run"]),
     "cpu-live": (Result.table, ["cpu-live"]),
