@@ -4,6 +4,7 @@ import gc
 import io
 import random
 import threading
+import time
 import warnings
 from collections import Counter
 
@@ -210,6 +211,20 @@ RECIPES = {
 def test_common_recipes_are_offloaded_whole(folder, target, recipe):
     counts = offloaded(image_folder(folder, RECIPES[recipe](), num_workers=1), target)
     assert (counts["recorded"], counts["fallbacks"]) == (FILES, [])
+
+
+def test_the_pipelines_table_leaves_out_our_own_calls(folder):
+    pipeline = v2.Compose([v2.RandomResizedCrop(32), v2.PILToTensor()])
+    bare = DataLoader(datasets.ImageFolder(folder, pipeline), 2, sampler=[*range(FILES)] * 20)
+    with loaderdiag.wrap(bare, "cpu", offload=True) as loader:
+        for _ in loader:
+            time.sleep(0.001)
+    report = loader.report()
+    sites = report._job.focus.breakdown.trace.probed.profile_ns
+    calls = [site.library_call or "" for site in sites]
+    assert calls
+    assert not [call for call in calls if call.startswith("contextlib")]
+    assert "RandomResizedCrop" in [row["name"] for row in report.to_dict()["loader"]["pipeline"]]
 
 
 def test_arrays_in_memory(target):

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from loaderdiag.analysis import schema
 from loaderdiag.analysis.attribution import Stage
 from loaderdiag.analysis.loader_profile import LoaderProfile
-from loaderdiag.analysis.mechanism import Sites, calls_of, largest_group
+from loaderdiag.analysis.mechanism import MODULE_CALL, Sites, calls_of, largest_group
 from loaderdiag.trace.probed import CallSite
 from loaderdiag.trace.traced import Traced
 
@@ -81,7 +81,9 @@ def _main_call(sites: Sites) -> str | None:
     """If most of a line's time is under one library call, or it names only one compiled one."""
 
     def call_of(site: CallSite) -> str | None:
-        return calls_of(site)[0] if site.library_call or len(site.inner_calls) == 1 else None
+        if not site.library_call and len(site.inner_calls) != 1:
+            return None
+        return next((call for call in calls_of(site) if not call.endswith(MODULE_CALL)), None)
 
     group = largest_group(sites, call_of)
     return call_of(next(iter(group))) if sum(group.values()) > sum(sites.values()) / 2 else None

@@ -23,7 +23,7 @@ _LEAST_SURPLUS_BYTES = 100_000
 # The part of a place's time that a row of advice has to explain.
 _EXPLAINS = 0.4
 # How the names end by which torch calls any module.
-_MODULE_CALL = "_call_impl"
+MODULE_CALL = "_call_impl"
 
 AHEAD_OF_TIME = (
     "If its result is the same in every epoch, compute it once ahead of time and store it. Random "
@@ -109,7 +109,7 @@ def _deepest(sites: Sites, advice: Advice | None) -> str:
         return f"The slow part is {site.pillow_call}. "
     if advice and (call := first_match(site.inner_calls, advice.calls)):
         return f"The slow call is {call}. "
-    inner_calls = [call for call in site.inner_calls if not call.endswith(_MODULE_CALL)]
+    inner_calls = [call for call in site.inner_calls if not call.endswith(MODULE_CALL)]
     if site.library_call and inner_calls:
         return f"The deepest call is {inner_calls[-1]}. "
     return ""

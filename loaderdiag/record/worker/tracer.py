@@ -40,7 +40,7 @@ _NOTABLE_SHARE = 0.01
 # Entering these says nothing of what a call does.
 _PLUMBING = {
     *("abc", "collections", "contextlib", "enum", "functools", "genericpath", "os", "posixpath"),
-    *("typing", "warnings", "weakref", "_weakrefset", "loaderdiag"),
+    *("inspect", "typing", "warnings", "weakref", "_weakrefset", "loaderdiag"),
 }
 
 # Python 3.11 spins in traced code for as long as an exception that was sent to another thread is
@@ -256,7 +256,8 @@ class Tracer:
         if calls:
             is_new_library = package not in packages and package not in _PLUMBING
         else:
-            is_new_library = not code.co_filename.startswith(PACKAGE_FOLDER)
+            is_called_by_us = user_code is None and package in _PLUMBING
+            is_new_library = not (is_called_by_us or code.co_filename.startswith(PACKAGE_FOLDER))
         if not (is_users or owners or pillow_call or is_new_library):
             self._untimed += 1
             return None
