@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from loaderdiag.analysis import metrics
 from loaderdiag.analysis.schema import Finding, Headroom, LoaderSummary, OffloadSummary, Summary
 from loaderdiag.analysis.units import NOT_MEASURED, duration, size
 from loaderdiag.analysis.verdict import MIN_STEPS, NOTABLE_LOSS
@@ -67,7 +68,7 @@ def gain(summary: Summary) -> str | None:
         return (
             f"Without that code, the run would save {duration(lost_s)} ({speedup:.2f}x the speed)."
         )
-    saved = duration((summary.lost_share or 0) * summary.wall_s)
+    saved = duration(metrics.lost_s(summary))
     return f"A perfect loader would save at most {saved} ({summary.max_speedup:.2f}x the speed)."
 
 

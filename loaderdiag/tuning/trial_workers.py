@@ -1,7 +1,7 @@
 """Keeping a trial's workers from using up what the training has yet to read."""
 
-from loaderdiag.feed.autotune import descriptors
 from loaderdiag.loaders.rebuild import ChainedWorkerInit
+from loaderdiag.system import descriptors
 
 
 class OwnFilePositions(ChainedWorkerInit):

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from loaderdiag.feed.autotune import descriptors, variables
-from loaderdiag.feed.autotune.descriptors import Descriptor
+from loaderdiag.feed.autotune import variables
 from loaderdiag.loaders import facts, rebuild
 from loaderdiag.loaders.dependencies import Dependencies
-from loaderdiag.system import ranks
+from loaderdiag.system import descriptors, ranks
+from loaderdiag.system.descriptors import Descriptor
 
 # A terminal or a scheduler sends these to all of a job's processes. torch itself takes SIGTERM.
 _JOB_SIGNALS = ("SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
