@@ -65,6 +65,22 @@ def test_a_signal_arrives_once_whether_it_is_for_us_or_for_the_group(tmp_path):
         assert process.wait(100) == 5
 
 
+def test_a_signal_for_whatever_has_the_scripts_name_arrives_once(tmp_path):
+    name = written(tmp_path, COUNT_SIGNALS)
+    with start_in_own_group(tmp_path, name) as process:
+        process.stdout.readline()
+        ours = psutil.Process(process.pid)
+        wait_for(lambda: len(ours.children()) == 2)
+        wait_for(lambda: all(name in child.cmdline() for child in ours.children()), seconds=10)
+        for each in (ours, *ours.children()):
+            each.send_signal(signal.SIGINT)
+        assert int(process.stdout.readline()) == signal.SIGINT
+        os.kill(process.pid, signal.SIGUSR1)
+        assert int(process.stdout.readline()) == signal.SIGUSR1
+        process.terminate()
+        assert process.wait(100) == 3
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can")
 def test_killing_us_kills_the_command(tmp_path):
     with start_in_own_group(tmp_path, written(tmp_path, COUNT_SIGNALS)) as process:

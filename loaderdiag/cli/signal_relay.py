@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import cast
 
 # Those that another process may send, and that would end us.
 _NAMES = "HUP INT QUIT TERM USR1 USR2 ALRM VTALRM PROF XCPU PWR"
@@ -61,7 +62,8 @@ class SignalRelay:
         self._witnessed: set[int] = set()
         self._forget_at_s = time.monotonic() + _FORGET_S
         self._witness = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _WITNESS],
+            # With the command's words, so that `pkill -f` finds both or neither.
+            [sys.executable, "-I", "-S", "-c", _WITNESS, *cast(list[str], command.args)],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
