@@ -359,6 +359,18 @@ def test_a_sampler_that_draws_as_it_goes_is_not_read_early():
         assert run(tuned) == run(lambda bare: bare)
 
 
+def test_a_sampler_that_shares_its_generator_with_the_loop_is_not_read_early():
+    def run(feed):
+        generator = torch.Generator().manual_seed(0)
+        sampler = RandomSampler(range(400), replacement=True, generator=generator)
+        loader = feed(DataLoader(range(400), 8, sampler=sampler))
+        return [(batch.tolist(), torch.rand((), generator=generator).item()) for batch in loader]
+
+    updates = iter(range(99))
+    with steered(lambda policy: next(updates) > 3 and to(num_workers=3)(policy)):
+        assert run(tuned) == run(lambda bare: bare)
+
+
 class Breaking(Sampler):
     def __iter__(self):
         yield from range(12)

@@ -38,7 +38,7 @@ class SamplerWatch:
         is_torchs = all(type(each) in _TORCHS_SAMPLERS for each in self.samplers)
         is_order_known = type(draws) is type(iter([]))
         self.is_harmless = is_torchs or is_order_known
-        self._is_watching = not self.is_harmless
+        self._is_watching = not self.is_harmless or any(map(_keeps_drawing, self.samplers))
         self._steps = 0
         self._state_after_draw: object = None
         self._visible_before_draw: object = None
@@ -92,6 +92,13 @@ class SamplerWatch:
         generators = torch.default_generator, np.random, random
         values = self._attributes() if position <= _CLOSELY_WATCHED else ()
         return [*map(random_states.get_state, generators), *map(state_of, values)]
+
+
+def _keeps_drawing(sampler: Any) -> bool:
+    """Whether it uses a generator in mid-epoch, which the loop may be drawing from too."""
+    if type(sampler) is not data.RandomSampler or sampler.generator is None:
+        return False
+    return sampler.replacement or sampler._num_samples is not None
 
 
 def _inner_state(value: Any) -> object:
