@@ -245,7 +245,13 @@ def _keep_forks_from_collecting() -> None:
     A worker would do that if the loop had left one of our batches in a reference cycle.
     """
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=gc.freeze)
+        os.register_at_fork(before=_put_off_next_collection, after_in_child=gc.freeze)
+
+
+def _put_off_next_collection() -> None:
+    """Other libraries' hooks run in the child before ours, and must not set one off."""
+    if gc.isenabled():
+        gc.collect(0)
 
 
 def _copy_what_stays(leaves: list[Any], pending_batch: PendingBatch) -> dict[int, Any]:
