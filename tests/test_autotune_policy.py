@@ -148,10 +148,29 @@ def test_a_trial_that_ends_the_waits_wins_although_the_steps_are_noisy():
     assert list(decisions(Settings(0), measurements)) == [(1, True), (1, False)]
 
 
-@pytest.mark.parametrize(("later_ms", "last"), [(27, (1, False)), (31, (0, False))])
-def test_a_loop_that_is_slow_after_the_fork_gets_time_to_recover(later_ms, last):
-    measurements = [(27, 3, 3, 0.01), *[(31, 0.6, 3, 0.01)] * 3, (later_ms, 0.6, 3, 0.01)]
-    assert list(decisions(Settings(0), measurements)) == [*[(1, True)] * 4, last]
+@pytest.mark.parametrize(
+    ("steps_ms", "kept_workers"),
+    [
+        pytest.param([33, 27, 27], 1, id="slow only after the fork"),
+        pytest.param([31, 31, 31, 31], 0, id="slow for good"),
+        pytest.param([31, 31, 31, 27], 0, id="one lucky look"),
+        pytest.param([60], 0, id="far slower"),
+    ],
+)
+def test_a_trial_that_ends_the_waits_and_slows_the_loop(steps_ms, kept_workers):
+    measurements = [(27, 3, 3, 0.01), *[(ms, 0.6, 3, 0.01) for ms in steps_ms]]
+    expected = [*[(1, True)] * len(steps_ms), (kept_workers, False)]
+    assert list(decisions(Settings(0), measurements)) == expected
+
+
+def test_a_gain_within_the_noise_of_one_look_is_kept_after_several():
+    measurements = [(10, 20, 90, 0), *[(10, 18, 90, 0.11)] * 4]
+    assert list(decisions(Settings(3, prefetch=True), measurements))[-2:] == [(4, True), (4, False)]
+
+
+def test_a_worker_whose_time_goes_into_sending_is_not_taken_to_keep_up():
+    job = Job(step=10, cpu=20, send=40, receive=2, jitter=0.05, epoch_steps=10**6)
+    assert Training(job, Settings(1, prefetch=True), 10).speed(from_s=5) > 0.95 * 1000 / job.step
 
 
 @pytest.mark.parametrize(("odd_ones", "is_tried_again"), [(1, False), (2, True)])

@@ -223,6 +223,11 @@ def test_a_few_brief_waits_do_not_end_the_sampling(sim):
     assert train(sim, waits_ms, [True] * 3000)["host_only_steps"] > 2300
 
 
+def test_one_long_wait_without_an_event_puts_the_sampling_off(sim):
+    waits_ms = [20 if step == 1000 else 0 for step in range(1500)]
+    assert train(sim, waits_ms, [True] * 1500)["host_only_steps"] < 1000
+
+
 def test_brief_hidden_waits_are_misread_for_about_1_percent_of_the_run(sim):
     waits_ms = [9 if step and step % 100 == 0 else 0 for step in range(6000)]
     loader = loaderdiag.wrap(slow_batches(sim.host, waits_ms))

@@ -61,7 +61,7 @@ class Measurement(NamedTuple):
 
 
 def mean_of(measurements: list[Measurement]) -> Measurement:
-    """They have the same settings."""
+    """One measurement in place of several with the same settings, and so with less noise."""
     means = np.mean([each[1:] for each in measurements], axis=0).tolist()
     mean = Measurement(measurements[0].settings, *means)
     return mean._replace(noise=mean.noise / math.sqrt(len(measurements)))

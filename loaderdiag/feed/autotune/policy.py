@@ -14,8 +14,10 @@ _RETRY_S = 90
 _BACKOFF = 4
 # The job has changed when the loading or the step takes this many times as long, or as short.
 _CHANGED = 1.5
-# A trial that is promising gets up to this many measurements.
+# A trial that may yet win gets up to this many measurements.
 _MAX_LOOKS = 4
+# A difference of this share of a step is not put down to noise.
+_MAX_MARGIN = 0.2
 
 
 class Policy:
@@ -49,20 +51,29 @@ class Policy:
     def update(self, now: Measurement, limits: Limits, now_s: float) -> None:
         if now.settings != self.wanted:  # the change is still under way
             return
-        if self._baseline is not None and self.is_trying:
-            self._looks.append(now)
-            mean = mean_of(self._looks)
-            if not (_is_better(now, self._baseline) or _is_better(mean, self._baseline)):
-                if len(self._looks) >= _MAX_LOOKS or not _is_promising(mean, self._baseline):
-                    self.undo(now_s)
-                    self._has_ended_trial = True
-                return
+        if self._baseline is None or not self.is_trying:
+            self._forget_losses_if_changed(now)
+            self._go_on_from(now, limits, now_s)
+            return
+        self._looks.append(now)
+        # After a fork the loop is slow for a while, since it copies each page that it writes to.
+        trial = mean_of(self._looks[1:] if len(self._looks) > 2 else self._looks)
+        if _is_better(trial, self._baseline):
             self._has_ended_trial = True
             self._bar(self.kept, now_s)
-            self.kept = now.settings
-            self._reference = now = mean
-        else:
-            self._forget_losses_if_changed(now)
+            self.kept = trial.settings
+            self._set_reference(trial)
+            self._go_on_from(trial, limits, now_s)
+        elif len(self._looks) >= _MAX_LOOKS or not _may_yet_win(trial, self._baseline):
+            self._has_ended_trial = True
+            self.undo(now_s)
+
+    def undo(self, now_s: float) -> None:
+        self._bar(self.wanted, now_s)
+        self.wanted = self.kept
+
+    def _go_on_from(self, now: Measurement, limits: Limits, now_s: float) -> None:
+        """`now` is of the settings that are kept."""
         self._baseline = now
         self._looks = []
         if self._is_short_of_memory(limits):
@@ -77,19 +88,19 @@ class Policy:
         )
         self.wanted = next((each for each in untried if limits.allows(each, self.kept)), self.kept)
 
-    def undo(self, now_s: float) -> None:
-        self._bar(self.wanted, now_s)
-        self.wanted = self.kept
-
     def _forget_losses_if_changed(self, now: Measurement) -> None:
         """Two measurements must agree, or a noisy machine would have every trial repeated."""
         seems_changed = self._reference is not None and _has_changed(now, self._reference)
         if self._reference is None or (seems_changed and self._seemed_changed):
             self._barred_until_s.clear()
             self._losses.clear()
-            self._reference = now
-            seems_changed = False
-        self._seemed_changed = seems_changed
+            self._set_reference(now)
+        else:
+            self._seemed_changed = seems_changed
+
+    def _set_reference(self, now: Measurement) -> None:
+        self._reference = now
+        self._seemed_changed = False
 
     def _bar(self, settings: Settings, now_s: float) -> None:
         """With the counts next to theirs, or noise in the prediction would get round it."""
@@ -112,21 +123,22 @@ def _is_better(trial: Measurement, baseline: Measurement) -> bool:
         return (
             trial.step_s <= baseline.step_s + slack_s or trial.lost_s <= baseline.lost_s + slack_s
         )
-    noise = 0 if _has_cut_waits(trial, baseline) else math.hypot(trial.noise, baseline.noise)
-    margin = min(max(NOTABLE / 2, noise), 0.2)
-    return trial.step_s < baseline.step_s * (1 - margin)
+    margin = min(math.hypot(trial.noise, baseline.noise), _MAX_MARGIN)
+    if saved := _share_no_longer_waited(trial, baseline):
+        margin = min(margin, saved / 2)  # the noise may have been in those very waits
+    return trial.step_s < baseline.step_s * (1 - max(margin, NOTABLE / 2))
 
 
-def _is_promising(trial: Measurement, baseline: Measurement) -> bool:
-    """Noise may hide a gain. So may a fork, after which the loop copies each page it writes to."""
-    is_within_noise = trial.step_s < baseline.step_s * (1 + trial.noise)
-    return is_within_noise or _has_cut_waits(trial, baseline)
+def _may_yet_win(trial: Measurement, baseline: Measurement) -> bool:
+    slack = _MAX_MARGIN if _share_no_longer_waited(trial, baseline) else trial.noise
+    return trial.step_s < baseline.step_s * (1 + slack)
 
 
-def _has_cut_waits(trial: Measurement, baseline: Measurement) -> bool:
-    """That is no luck, however noisy the steps are."""
+def _share_no_longer_waited(trial: Measurement, baseline: Measurement) -> float:
+    """Of the baseline's step. 0 unless the waits were notable and most of them have gone."""
     saved_s = baseline.lost_s - trial.lost_s
-    return saved_s > max(baseline.lost_s / 2, NOTABLE * baseline.step_s)
+    is_clear = saved_s > max(baseline.lost_s / 2, NOTABLE * baseline.step_s)
+    return saved_s / baseline.step_s if is_clear else 0
 
 
 def _has_changed(now: Measurement, before: Measurement) -> bool:

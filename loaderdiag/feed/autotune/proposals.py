@@ -17,6 +17,7 @@ _HEADROOM = 1.25
 _SATURATED = 0.75
 # Through the pool, a worker does little but load. One that is the limit is busier than this.
 _SATURATED_IN_POOL = 0.9
+_TAKING_SHARE = 0.1
 # Workers are given back if this share of them would do.
 _SURPLUS = 0.6
 _PAGEABLE_BYTES_A_S = 10e9
@@ -53,8 +54,9 @@ def _with_workers(
     load = now.loading_s / workers / now.steady_s
     are_busy = load > _SATURATED
     has_late_batches = now.wait_s - now.median_wait_s > NOTABLE * now.step_s
-    # A wait that is alike in every step may be just the cost of taking a batch.
-    keep_up = settings.prefetch and load < _SATURATED_IN_POOL and not has_late_batches
+    # A brief wait that is alike in every step may be just the cost of taking a batch.
+    only_takes = now.wait_s < _TAKING_SHARE * now.step_s and not has_late_batches
+    keep_up = settings.prefetch and load < _SATURATED_IN_POOL and only_takes
     waits = now.steady_s - now.busy_s > NOTABLE * now.step_s
     if needed <= _SURPLUS * workers:
         # Idle workers answer torch's transfer sooner, which would hide that they are too many.
