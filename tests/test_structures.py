@@ -386,3 +386,50 @@ def test_hand_written_containers_move_whole():
     assert all(t.is_meta for t in (got[0].x, got[0]["x"], got[1]["x"], got[2].x))
     assert batch[0].x is batch[1]["x"] is batch[2].x is x
     assert got[3] is batch[3]
+
+
+class Named(Frozen):
+    """Its constructor would take a dict without complaint."""
+
+    def __init__(self, x):
+        super().__init__(x, "y")
+
+
+class ReadOnly(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+
+class Unreadable(Frozen):
+    def __getitem__(self, key):
+        raise LookupError("a value is missing")
+
+
+@pytest.mark.parametrize("keep_on_host", [(), ["meta"]])
+@pytest.mark.parametrize(
+    "meta",
+    [Named("cat"), ReadOnly(a=[np.ones(2)], b=ReadOnly(c=1)), Unreadable(1, 2)],
+    ids=["named", "read-only", "unreadable"],
+)
+def test_a_custom_mapping_with_no_tensor_is_passed_on_untouched(device, meta, keep_on_host):
+    batch = {"x": torch.ones(2), "meta": [meta]}
+    (got,) = loaderdiag.Prefetcher([batch], device, keep_on_host=keep_on_host)
+    assert got["meta"][0] is meta
+    assert got["x"].device.type == device
+
+
+def test_hdf5_attributes_are_not_written_back(sim, tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file.attrs["mean"] = np.arange(3)
+    with h5py.File(tmp_path / "data.h5") as file:
+        ((_, attributes, group),) = loaderdiag.Prefetcher(
+            [(torch.ones(2), file.attrs, file)], "cuda"
+        )
+        assert (attributes["mean"].tolist(), group) == ([0, 1, 2], file)
+
+
+@pytest.mark.parametrize("value", [[torch.ones(2)], {0: torch.ones(2)}], ids=["list", "dict"])
+def test_a_mapping_whose_constructor_takes_one_value_moves_whole(value):
+    (got,) = loaderdiag.Prefetcher([Named(value)], "meta")
+    assert (got["x"][0].is_meta, got["y"]) == (True, "y")

@@ -106,4 +106,4 @@ def _move_now(batch: Any, device: torch.device, kept: batches.Fields, is_ours: b
     if not any(map(is_elsewhere, tree.leaves)):
         return batch
     in_place = is_ours and not kept  # a field that stays may hold a container that also moves
-    return tree.replace(lambda leaf: batches.move_leaf(leaf, device, in_place), in_place=in_place)
+    return tree.move(lambda leaf: batches.move_leaf(leaf, device, in_place), in_place=in_place)

@@ -175,7 +175,7 @@ class StreamMover(Mover):
             batch = lease.assemble(on_device + on_host)
             if manifest.has_self_movers:
                 in_place = not kept
-                batch = BatchTree(batch, kept).replace(
+                batch = BatchTree(batch, kept).move(
                     lambda leaf: self._move_itself(leaf, in_place), in_place=in_place
                 )
         self._check_fields(batch)
@@ -206,6 +206,8 @@ class StreamMover(Mover):
             staying = BatchTree(tuple(tree.skipped))
             unmoved = [leaf for leaf in others if not batches.moves_itself(leaf)]
             copies = _copy_what_stays(unmoved + staying.leaves, transfer)
+            if tree.left_alone or staying.left_alone:
+                transfer.blocks_lookahead = True
 
         def keep(leaf: Any) -> Any:
             return copies.get(id(leaf), leaf)
@@ -216,8 +218,8 @@ class StreamMover(Mover):
             return batches.as_class(next(targets), type(leaf), batches.subclass_attributes(leaf))
 
         with PendingCopyMode(transfer):
-            skipped = None if staying is None else list(staying.replace(keep))
-            batch = tree.replace(convert, skipped, in_place)
+            skipped = None if staying is None else list(staying.move(keep))
+            batch = tree.move(convert, skipped, in_place)
         if late:
             transfer.finish_at_delivery(batch, self._move_late, self._config.transform)
         else:
@@ -235,7 +237,7 @@ class StreamMover(Mover):
             return batches.move_leaf(leaf, self._gpu.device)
 
         # In place: its containers are those that `_move` has made or taken over.
-        return BatchTree(batch, self._config.keep_on_host).replace(move_tensor, in_place=True)
+        return BatchTree(batch, self._config.keep_on_host).move(move_tensor, in_place=True)
 
 
 @cache

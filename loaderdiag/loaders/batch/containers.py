@@ -3,13 +3,15 @@
 import copy
 import dataclasses
 import operator
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+
+from loaderdiag.errors import ignoring
 
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 
@@ -61,6 +63,12 @@ def kind_of(cls: Any) -> Kind | None:
     return None
 
 
+@lru_cache(maxsize=512)
+def is_custom_mapping(cls: Any) -> bool:
+    """Reading, copying or filling one runs its own code, which may refuse, or write to a file."""
+    return issubclass(cls, Mapping) and cls not in (dict, OrderedDict, defaultdict)
+
+
 def _clone_with_items(node: Any) -> Any:
     clone = copy.copy(node)
     if getattr(node, "__dict__", None) is node:  # a dict whose items are also its attributes
@@ -74,10 +82,12 @@ def _clone_with_items(node: Any) -> Any:
 
 
 def _build_mapping(node: Any, children: dict[Any, Any]) -> Any:
-    try:
-        return type(node)(children)
-    except TypeError:  # it has a constructor of its own, so its attributes are changed in a copy
-        return _with_attributes_swapped(node, children)
+    with ignoring(Exception):
+        built = type(node)(children)
+        pairs = [(built[key], child) for key, child in children.items()]
+        if all(type(got) is type(child) and got is not children for got, child in pairs):
+            return built
+    return _with_attributes_swapped(node, children)  # its constructor takes something else
 
 
 def _with_attributes_swapped(node: Any, children: dict[Any, Any]) -> Any:

@@ -2,11 +2,14 @@
 
 import contextlib
 import graphlib
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
+from loaderdiag.errors import ignoring
 from loaderdiag.loaders.batch import containers, to_method
 from loaderdiag.loaders.batch.containers import Immutable, Kind, Mutable
 
@@ -48,25 +51,66 @@ class BatchTree:
     def containers(self) -> list[Any]:
         return [container.original for container in self._containers]
 
-    def replace(
+    @property
+    def left_alone(self) -> list[Any]:
+        """The containers that `move` passes on as they are."""
+        return [self._containers[index].original for index in self._with_nothing_to_move]
+
+    def replace(self, convert: Callable[[Any], Any]) -> Any:
+        """A copy of the batch with `convert(leaf)` for each leaf.
+
+        A tensor is converted once for each field that holds it, anything else once.
+        """
+        return self._rebuild(convert, self.skipped, in_place=False, left_alone=set())
+
+    def move(
         self,
         convert: Callable[[Any], Any],
         skipped: list[Any] | None = None,
         in_place: bool = False,
     ) -> Any:
-        """A copy of the batch with `convert(leaf)` for each leaf, and with `skipped` if given.
+        """As `replace`, and with `skipped` if given, but not in custom mappings with no tensor.
 
-        A tensor is converted once for each field that holds it, anything else once. With
-        `in_place`, mutable containers are changed and not copied.
+        With `in_place`, mutable containers are changed and not copied.
         """
+        skipped = self.skipped if skipped is None else skipped
+        return self._rebuild(convert, skipped, in_place, self._with_nothing_to_move)
+
+    @cached_property
+    def _with_nothing_to_move(self) -> set[int]:
+        classes: list[type] = list(map(type, self.containers))
+        custom = {index for index, cls in enumerate(classes) if containers.is_custom_mapping(cls)}
+        if not custom:
+            return custom
+        holders = defaultdict(list)
+        reached = []
+        for index, container in enumerate(self._containers):
+            for role, at in container.fields.values():
+                if role == _CONTAINER:
+                    holders[at].append(index)
+                elif role == _LEAF and _can_move(type(self.leaves[at])):
+                    reached.append(index)
+        for index in reached:
+            reached += holders.pop(index, [])
+        return custom.difference(reached)
+
+    def _rebuild(
+        self,
+        convert: Callable[[Any], Any],
+        skipped: list[Any],
+        in_place: bool,
+        left_alone: set[int],
+    ) -> Any:
         leaves = self._converted(convert)
-        rebuilt = [
-            kind.clone(original) if isinstance(kind, Mutable) and not in_place else original
-            for original, kind, _ in self._containers
-        ]
+        rebuilt = self.containers
+        for index, (original, kind, _) in enumerate(self._containers):
+            if isinstance(kind, Mutable) and not in_place and index not in left_alone:
+                rebuilt[index] = kind.clone(original)
         old = self.leaves, self.skipped, self.containers
-        new = leaves, self.skipped if skipped is None else skipped, rebuilt
+        new = leaves, skipped, rebuilt
         for index in self._building_order():
+            if index in left_alone:
+                continue
             original, kind, fields = self._containers[index]
             if isinstance(kind, Immutable):
                 children = {key: new[role][at] for key, (role, at) in fields.items()}
@@ -83,13 +127,14 @@ class BatchTree:
             self._has_repeats = True
             return _CONTAINER, self._index_by_id[id(value)]
         kind = _kind_to_enter(value, skip)
-        if kind is None:
+        items = None if kind is None else _items_of(value, kind)
+        if kind is None or items is None:
             self.leaves.append(value)
             return _LEAF, len(self.leaves) - 1
         index = len(self._containers)
         self._index_by_id[id(value)] = index
         self._containers.append(_Container(value, kind, {}))
-        self._unread.append((index, iter(kind.items(value)), skip))
+        self._unread.append((index, items, skip))
         return _CONTAINER, index
 
     def _read_innermost(self, names: _Skip) -> None:
@@ -139,6 +184,20 @@ class BatchTree:
 
     def _inside(self, index: int) -> list[int]:
         return [at for role, at in self._containers[index].fields.values() if role == _CONTAINER]
+
+
+def _items_of(value: Any, kind: Kind) -> Iterator[tuple[Any, Any]] | None:
+    """None for a mapping that cannot be read, such as a configuration with a missing value."""
+    cls: type = type(value)
+    if not containers.is_custom_mapping(cls):
+        return iter(kind.items(value))
+    with ignoring(Exception):
+        return iter(list(kind.items(value)))
+    return None
+
+
+def _can_move(cls: Any) -> bool:
+    return to_method.device_argument(cls) is not None or issubclass(cls, torch.Tensor)
 
 
 def _kind_to_enter(value: Any, skip: _Skip) -> Kind | None:
