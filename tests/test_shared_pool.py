@@ -1,5 +1,6 @@
 """Batches through shared memory, from real workers."""
 
+import contextlib
 import errno
 import os
 import time
@@ -298,3 +299,26 @@ def test_writes_to_a_batch_reach_a_dataset_in_shared_memory(collate):
     ):
         batch[0].add_(1)
     assert bank[:, 0].tolist() == [1, 1, 1]
+
+
+def test_a_missing_sample_raises_the_bare_loaders_error():
+    bare = forked(Items(2, lambda index: None if index else torch.ones(2)), 2, num_workers=1)
+    with pytest.raises((AttributeError, TypeError)) as expected:
+        list(bare)
+    with pytest.raises(expected.type), loaderdiag.Prefetcher(bare, "cpu") as loader:
+        list(loader)
+
+
+@pytest.mark.parametrize(("available_bytes", "pools"), [(1 << 40, 6), (1 << 26, 3)])
+def test_many_loaders_do_not_each_keep_a_pool(device, monkeypatch, available_bytes, pools):
+    monkeypatch.setattr(host, "available_bytes", lambda: available_bytes)
+    bare = forked(Items(4, lambda index: torch.full((500 * KILOBYTE,), index)), 1, num_workers=1)
+    with contextlib.ExitStack() as stack:
+        loaders = [stack.enter_context(loaderdiag.Prefetcher(bare, device)) for _ in range(6)]
+        for loader in loaders * 2:
+            assert [int(batch[0, -1]) for batch in loader] == [0, 1, 2, 3]
+        stages = [stage for loader in loaders for stage in loader._feeder.stages]
+        assert (
+            sum(pool.close.alive for stage in stages for pool in getattr(stage, "pools", ()))
+            == pools
+        )

@@ -90,6 +90,11 @@ class SharedMemoryPool:
         self.close.atexit = False
         _pools[self.id] = self
 
+    @property
+    def nbytes(self) -> int:
+        """Of the slots that have been used."""
+        return sum(mapped_slot.mapping.nbytes for mapped_slot in self._mapped_slots.values())
+
     def reset(self) -> None:
         """Free every slot, for new workers. The old ones must have stopped."""
         for mapped_slot in self._mapped_slots.values():

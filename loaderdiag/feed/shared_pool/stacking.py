@@ -49,6 +49,7 @@ def stack(samples: Sequence[torch.Tensor]) -> torch.Tensor | None:
         type(samples) not in (list, tuple)
         or not collation.stacks_without_user_code(samples)
         or not batches.is_plain(samples[0])
+        or not all(issubclass(cls, torch.Tensor) for cls in set(map(type, samples)))
     ):
         _destination.slot = None  # the user's code may run now, and collate something of its own
         return None

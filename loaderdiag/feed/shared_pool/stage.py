@@ -1,6 +1,5 @@
 """The worker stage that sends batches through the pool, and keeps it between epochs."""
 
-import os
 import weakref
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from loaderdiag.errors import ignoring
 from loaderdiag.feed.config import FeedConfig
-from loaderdiag.feed.shared_pool import memory, writer
+from loaderdiag.feed.shared_pool import idle, memory, writer
 from loaderdiag.feed.shared_pool.pool import FallbackBatch, SharedMemoryPool, SlotLease
 from loaderdiag.feed.shared_pool.slot_table import PoolGeometry
 from loaderdiag.loaders import collation, internals
@@ -35,8 +34,7 @@ class SharedPoolStage(WorkerStage):
         self._config = config
         self._gpu = gpu
         self.unpack = _to_host
-        # By process, since a forked child must not reuse what its parent or a sibling may.
-        self._idle: dict[int, SharedMemoryPool] = {}
+        self._idle = idle.IdlePool()
 
     def install(self, loader: DataLoader[Any], parts: LoaderParts) -> tuple[LoaderParts, _State]:
         if not loader.num_workers:
@@ -72,15 +70,15 @@ class SharedPoolStage(WorkerStage):
     def _retire(self, pool: SharedMemoryPool, source: Iterator[Any]) -> None:
         pool.slot_table.stopping = True
         if internals.stop_workers(source):  # a worker that may still write bars its reuse
-            self._idle[os.getpid()] = pool
+            self._idle.put(pool)
 
     def _take_pool(self, workers: int, prefetch_factor: int) -> SharedMemoryPool:
         # An iterable dataset can put every outstanding batch on its last live worker.
         slots = workers * prefetch_factor + self._config.batches_ahead + 3
-        pool = self._idle.pop(os.getpid(), None)
+        pool = self._idle.take()
         if pool and (pool.geometry.workers, pool.geometry.slots_per_worker) == (workers, slots):
-            pool.reset()
             return pool
+        idle.close_surplus()
         limit = self._config.memory_limit
         if limit is None:
             limit = default_limit()
