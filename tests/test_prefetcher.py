@@ -1,5 +1,9 @@
 """Look-ahead and stream ordering, on the simulated GPU, which fails a test on any race."""
 
+import collections
+import math
+from itertools import islice
+
 import numpy as np
 import pytest
 import torch
@@ -188,3 +192,24 @@ def test_a_batch_fetched_early_under_inference_mode_can_be_trained_on(device):
     with torch.inference_mode():
         next(batches)
     assert not next(batches).is_inference()
+
+
+def test_no_lookahead_past_a_custom_mapping_that_the_source_may_fill_again(sim):
+    def source():
+        info = collections.UserDict()
+        for info["index"] in range(4):
+            yield torch.ones(2), info
+
+    assert [info["index"] for _, info in Prefetcher(source(), "cuda")] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("meets_the_end", [False, True])
+@pytest.mark.parametrize("samples", [8, 9])
+def test_a_seeded_shuffle_is_the_same_in_later_epochs(sim, samples, meets_the_end):
+    def epochs(feed):
+        generator = torch.Generator().manual_seed(1)
+        loader = feed(DataLoader(Items(samples, int), 2, shuffle=True, generator=generator))
+        steps = None if meets_the_end else math.ceil(samples / 2)
+        return [[batch.tolist() for batch in islice(loader, steps)] for _ in range(3)]
+
+    assert epochs(lambda bare: Prefetcher(bare, "cuda")) == epochs(lambda bare: bare)

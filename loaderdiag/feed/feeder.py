@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from loaderdiag.feed import sampler_end
 from loaderdiag.feed.autotune.stages import StageCache
 from loaderdiag.feed.autotune.tuner import Autotuner
 from loaderdiag.feed.config import FeedConfig
@@ -153,7 +154,8 @@ class BatchFeeder:
             for earlier in self._feeds:
                 if isinstance(earlier, LookaheadFeed):
                     earlier.queue = queue
-        return LookaheadFeed(loader_pass, self._mover, paths, queue, self.config.batches_ahead)
+        depth = self.config.batches_ahead
+        return LookaheadFeed(loader_pass, self._mover, paths, queue, depth, sampler_end.of(adapter))
 
 
 class _ToHostStage(WorkerStage):

@@ -10,6 +10,7 @@ from typing import Any
 from loaderdiag.errors import raise_if_from_signal
 from loaderdiag.feed.iterator import Request
 from loaderdiag.feed.mover import CapturingError, Mover, PendingBatch
+from loaderdiag.feed.sampler_end import SamplerEnd
 from loaderdiag.loaders import generators
 from loaderdiag.loaders.stages import LoaderPass, Path
 from loaderdiag.system import host
@@ -119,8 +120,10 @@ class LookaheadFeed(Feed):
         paths: Counter[Path] | None,
         queue: LookaheadQueue,
         depth: int,
+        sampler_end: SamplerEnd | None,
     ) -> None:
         self.queue = queue
+        self._sampler_end = sampler_end
         # A source whose `__iter__` may rewind it would lose or repeat what was fetched early.
         self._depth = depth if generators.ignores_iter(loader_pass.source) else 0
         self._may_be_sent_to = hasattr(type(loader_pass.source), "send")
@@ -138,6 +141,8 @@ class LookaheadFeed(Feed):
         while self._may_look_further():
             self._fetch_early()
         if isinstance(queue[0], Exception):
+            if self._sampler_end is not None:
+                self._sampler_end.show()
             raise queue.popleft()  # type: ignore[misc]  # a local name for it would make a cycle
         return self._deliver(queue.popleft())  # type: ignore[arg-type]
 
@@ -167,9 +172,13 @@ class LookaheadFeed(Feed):
 
     def _fetch_early(self) -> None:
         """An error waits its turn, since the batches before it are good."""
+        if self._sampler_end is not None:
+            self._sampler_end.before_early_fetch()
         try:
             self.queue.append(self._fetch(None))
         except StopIteration as end:
+            if self._sampler_end is not None:
+                self._sampler_end.hide()
             self.queue.append(end.with_traceback(None))  # which would hold this feed in a cycle
         except CapturingError:
             raise
