@@ -54,6 +54,8 @@ def test_a_malformed_value_anywhere_gets_one_line_that_names_its_key(compare_wit
     ("place", "value", "message"),
     [
         (["wall_s"], 0, "wall_s is 0"),
+        (["wall_s"], math.nan, "in wall_s, nan is out of range"),
+        (["breakdown_s"], {"startup": 0}, "lacks data_stall, copy, compute, other"),
         (["samples"], None, "samples is None"),
         (["samples_per_s"], 1e-320, "samples_per_s is 1e-320"),
         (["rate_margin"], -0.5, "rate_margin is -0.5"),
@@ -63,7 +65,8 @@ def test_a_malformed_value_anywhere_gets_one_line_that_names_its_key(compare_wit
 def test_a_value_that_no_run_could_have_is_refused(compare_with, place, value, message):
     code, _, error = compare_with(place, value)
     assert code == 2
-    assert error.endswith(f"damaged: {message}.\n")
+    assert "damaged: " in error
+    assert error.endswith(f" {message}.\n")
 
 
 @pytest.mark.parametrize("value", slow(*ODD_VALUES), ids=ascii)

@@ -387,3 +387,34 @@ def test_run_set_is_offered_only_where_it_would_change_the_workers(is_stream):
     trace = dataclasses.replace(trace, setup=dataclasses.replace(trace.setup, found_by_run=True))
     (code,) = [f.code for f in job_of([trace]).summary.findings if f.id == "too-few-workers"]
     assert ("--set num_workers" in code) != is_stream
+
+
+def test_a_line_that_calls_a_module_is_named_by_what_the_module_calls():
+    wrapper = "torch.nn.modules.module.Module._wrapped_call_impl"
+    site = LINE._replace(library_call=wrapper, inner_calls=("torchaudio.Resample.forward",))
+    rows = Loop(items=40, probed={"profile_ns": {site: 1}}).figures()["loader"]["pipeline"]
+    assert rows[0]["name"] == "torchaudio.Resample.forward (data.py:12)"
+
+
+@pytest.mark.parametrize(("pause_ms", "stage"), [(10, "items"), (80, None)])
+def test_a_stall_that_is_mostly_a_collection_is_blamed_on_no_batch(pause_ms, stage):
+    loop = Loop(items=1, slow_items={5: 90}, around={"gc_pauses": [(57 * MS, pause_ms * MS)]})
+    worst = loop.figures()["worst_stalls"][0]
+    assert (worst["step"], worst["stage"]) == (5, stage)
+
+
+def test_a_stall_outside_the_loader_is_blamed_on_no_batch():
+    """As when autotuning starts workers."""
+    trace = Loop(items=1, slow_items={5: 90}).trace()
+    for column in ("ask_ns", "start_ns"):
+        trace.probed.batches[column][5] += 80 * MS
+    worst = Report(job_of([trace])).to_dict()["worst_stalls"][0]
+    assert (worst["step"], worst["stage"], worst["slowest_index"]) == (5, None, None)
+
+
+@pytest.mark.parametrize(("step_ms", "is_said"), [(0.1, True), (10, False)])
+def test_collections_may_be_our_own_doing_only_with_very_short_steps(step_ms, is_said):
+    pauses = [(round((6.5 * step_ms + n * (50 + step_ms)) * MS), 50 * MS) for n in range(3)]
+    loop = Loop(step=step_ms, slow_steps={6: 50, 7: 50, 8: 50}, around={"gc_pauses": pauses})
+    (finding,) = loop.findings()
+    assert (finding["id"], "own records" in finding["evidence"]) == ("gc-pauses", is_said)

@@ -14,10 +14,12 @@ from torch.utils.data import DataLoader
 
 import loaderdiag
 from loaderdiag.analysis import archive
+from loaderdiag.analysis.prediction.predictor import Predictor
 from loaderdiag.reading import load_last
 from loaderdiag.record import capturing, recorder
 from loaderdiag.record.loop_body import stacks
 from loaderdiag.record.step_profile.sampler import Sampler
+from loaderdiag.render import windows
 from tests.helpers import Items, slow_batches, wait_for
 from tests.simulated_training import Training
 
@@ -78,6 +80,29 @@ def test_a_checkpoint_every_tenth_step(training):
     figures = figures_of(body)
     assert_loses(figures, "spend(300)", 30 / 72, "Saving checkpoints")
     assert figures["step_breakdown_s"]["forward"] == pytest.approx(0.84, rel=0.02)
+
+
+def checkpointing(training, steps=60):
+    loader = loaderdiag.wrap(DataLoader(range(steps)))
+    for number, _ in enumerate(loader):
+        training.step()
+        if number % 20 == 14:
+            training.spend(2000)
+    return loader.report()
+
+
+def test_the_gain_from_a_quicker_loop_ends_where_the_loader_is_the_limit(clock, monkeypatch):
+    monkeypatch.setattr(Predictor, "loader_period_s", lambda _: 0.1)
+    report = checkpointing(Training(clock))
+    figures = report.to_dict()
+    assert figures["loop_lost_s"] == pytest.approx(6, rel=0.05)
+    assert figures["findings"][0]["saves_s"] == pytest.approx(figures["wall_s"] - 6)
+    assert "would save at most 2.52 s (1.42x the speed)" in str(report)
+
+
+def test_the_timeline_of_a_loop_bound_run_opens_on_a_slow_step(clock):
+    window = windows.typical(checkpointing(Training(clock))._job.focus)
+    assert [step for step in window if step % 20 == 14]
 
 
 def test_a_checkpoint_every_thousandth_step_survives_compaction(clock, monkeypatch, tmp_path):

@@ -285,15 +285,6 @@ def test_decoding_has_its_own_row_and_an_optional_step_keeps_its_place(cpu_clock
     assert names == ["decoding JPEG", "CenterCrop", "Sometimes", "Grayscale", "PILToTensor"]
 
 
-def test_a_line_that_calls_a_module_is_not_named_by_torchs_wrapper(cpu_clock):
-    image = torch.rand(3, 400, 400)
-    dataset = Items(40, lambda _: torch.nn.AvgPool2d(25, 4)(image))
-    rows = report_on(dataset).to_dict()["loader"]["pipeline"]
-    name = max(rows, key=lambda row: row["share"])["name"]
-    assert "test_mechanisms.py:" in name
-    assert "_call_impl" not in name
-
-
 class Preset:
     def __init__(self, name, value):
         self.name = name

@@ -101,7 +101,7 @@ def test_the_pictures_epoch_bar_does_not_count_a_wait_for_another_rank_as_comput
 
 def test_the_rank_that_loads_for_the_others_gives_the_cause(job):
     figures = job([30], [60], loading_rank=0).to_dict()
-    assert "Times are those of rank 0" in figures["notes"][-1]
+    assert "are those of rank 0" in figures["notes"][-1]
     assert figures["loader"]["batch_s"]["items"] == pytest.approx(0.03)
     assert "rank-straggler" not in [finding["id"] for finding in figures["findings"]]
 

@@ -103,7 +103,7 @@ def _slow_other_loader(job: Job, others: list[Job]) -> Finding | None:
     return Finding(
         id="other-loader",
         evidence=f"Other loaders take {summary.other_loaders_s / summary.wall_s:.0%} of this "
-        f"loop's time. The program waits {duration(waited_s)} for the data of {name}.",
+        f"loop's time. In that time the program waits {duration(waited_s)} for the data of {name}.",
         fix="Speed that loader up too. For its own report, give its name to `loaderdiag report "
         "--loader`, on a capture that `run --capture` has kept.",
         saves_s=None,
@@ -212,8 +212,9 @@ def _notes(focus: Analysis, missing: list[int], present: int) -> list[str]:
     notes = []
     if present > 1:
         notes.append(
-            "Samples are summed over ranks. Times are those of rank "
-            f"{focus.breakdown.trace.setup.rank}, which sets the pace."
+            "The totals sum the samples of all ranks. The times and the epochs are those of rank "
+            f"{focus.breakdown.trace.setup.rank}, which loses most. A wait for another rank counts "
+            "as compute, unless it is for that rank's data."
         )
     if missing:
         named = ", ".join(map(str, missing[:_NAMED]))

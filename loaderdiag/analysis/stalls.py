@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from loaderdiag.analysis.accounting import Ns, StepBreakdown
+from loaderdiag.analysis.accounting import Mask, Ns, StepBreakdown
 from loaderdiag.analysis.loader_profile import LoaderProfile
 from loaderdiag.trace.compacted import CompactedSteps, SlowStep, Stall
 from loaderdiag.trace.model import UNKNOWN
@@ -22,7 +22,7 @@ def awaited(breakdown: StepBreakdown, profile: LoaderProfile | None) -> Ns:
 
 def of_each_step(breakdown: StepBreakdown, profile: LoaderProfile | None) -> Table:
     rows = awaited(breakdown, profile)
-    rows[breakdown.later_stall > breakdown.loader_stall] = UNKNOWN  # no batch is to blame
+    rows[_is_not_the_batch(breakdown, profile)] = UNKNOWN
     worker = stage = index = rows
     if profile is not None:
         worker = np.where(rows < 0, UNKNOWN, profile.batches["worker"][rows])
@@ -37,6 +37,20 @@ def of_each_step(breakdown: StepBreakdown, profile: LoaderProfile | None) -> Tab
         stage=np.where(breakdown.stall > 0, stage, UNKNOWN),
         slowest_index=index,
     )
+
+
+def _is_not_the_batch(breakdown: StepBreakdown, profile: LoaderProfile | None) -> Mask:
+    """Most of the stall was after the loader, outside it, or in Python's garbage collector."""
+    steps = breakdown.steps
+    is_later: Mask = breakdown.later_stall > breakdown.loader_stall
+    if profile is None:
+        return is_later
+    batches = profile.batches
+    waits_ns = np.maximum(batches["got_ns"], batches["pin_end_ns"]) - batches["ask_ns"]
+    in_loader_ns = np.bincount(profile.step_of, waits_ns, len(steps))
+    for start_ns, pause_ns in breakdown.trace.surroundings.gc_pauses:
+        in_loader_ns[(steps["ask_ns"] <= start_ns) & (start_ns < steps["give_ns"])] -= pause_ns
+    return is_later | (in_loader_ns < breakdown.loader_stall / 2)
 
 
 def worst(breakdown: StepBreakdown, profile: LoaderProfile | None) -> Table:

@@ -43,7 +43,7 @@ def peer_steps(job: Job) -> int:
 def of_job(job: Job, window: range | None) -> Tree:
     """For a job that has steps. `window` is in rows of the step breakdown."""
     breakdown = job.focus.breakdown
-    window = window or windows.typical(breakdown, _FIRST_VIEW_MARGIN)
+    window = window or windows.typical(job.focus, _FIRST_VIEW_MARGIN)
     origin_ns = breakdown.epochs[0].start_ns
     rows = slice(window.start, window.stop)
     steps = lanes.steps_in(breakdown, window)

@@ -47,8 +47,10 @@ def draw(job: Job, window: range | None) -> Figure:
     top, middle, bottom, *extra = figure.subplots(len(heights), 1, height_ratios=heights)
 
     _draw_epochs(top, summary.epochs, job.peer_wait_by_epoch_s())
+    if summary.verdict == "loop":
+        top.set_title("compute includes the loop's own code", loc="right", fontsize=9)
     if len(breakdown.steps):
-        window = window or windows.typical(breakdown)
+        window = window or windows.typical(job.focus)
         _draw_stalls(middle, job.focus, window)
         first, last = breakdown.numbers[[window[0], window[-1]]]
         title = f"Steps {first:,} to {last:,}" if last > first else f"Step {first:,}"

@@ -2,20 +2,24 @@
 
 import numpy as np
 
-from loaderdiag.analysis.accounting import StepBreakdown
+from loaderdiag.analysis.summary import Analysis
 
 _STEPS = 8
 
 
-def typical(breakdown: StepBreakdown, margin: int = 0) -> range:
-    """A few steps of one epoch, around a stall that is large but not an outlier.
+def typical(analysis: Analysis, margin: int = 0) -> range:
+    """A few steps of one epoch, around a loss that is large but not an outlier.
 
     `margin` adds up to that many steps on each side.
     """
+    breakdown = analysis.breakdown
     candidates = np.flatnonzero(breakdown.is_steady & ~breakdown.is_first)
     if not len(candidates):
         return range(min(len(breakdown.steps), _STEPS))
     lost = (breakdown.stall + breakdown.copy)[candidates]
+    if analysis.summary.verdict == "loop":
+        compute = breakdown.compute[candidates]
+        lost = np.maximum(compute - np.median(compute), 0)
     order = np.argsort(lost, kind="stable")
     # Half of all the lost time is in smaller stalls than this one.
     median = np.searchsorted(np.cumsum(lost[order]), lost.sum() / 2)

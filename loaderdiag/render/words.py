@@ -64,10 +64,12 @@ def gain(summary: Summary) -> str | None:
     if summary.verdict == "too-short" or summary.max_speedup is None:
         return None
     if summary.verdict == "loop" and (lost_s := summary.loop_lost_s or 0) < summary.wall_s:
+        if summary.headroom is not None:  # the loader may then be the limit
+            loading_s = summary.steps / summary.headroom.loader_batches_per_s
+            lost_s = min(lost_s, max(summary.wall_s - loading_s, 0))
         speedup = summary.wall_s / (summary.wall_s - lost_s)
-        return (
-            f"Without that code, the run would save {duration(lost_s)} ({speedup:.2f}x the speed)."
-        )
+        saved = f"at most {duration(lost_s)} ({speedup:.2f}x the speed)"
+        return f"Without that code, the run would save {saved}."
     saved = duration(metrics.lost_s(summary))
     return f"A perfect loader would save at most {saved} ({summary.max_speedup:.2f}x the speed)."
 

@@ -1,6 +1,7 @@
 """Records as JSON values, and back again with every type checked."""
 
 import dataclasses
+import inspect
 import types
 from collections import Counter
 from functools import cache
@@ -58,7 +59,7 @@ def from_plain(kind: Any, value: Any) -> Any:
     elif type(value) is kind or (kind is float and isinstance(value, float)):
         if len(value) <= _MAX_TEXT if kind is str else abs(value) < _MAX_NUMBER:  # NaN is not
             return value
-        raise ValueError("a text is too long, or a number out of range")
+        raise ValueError("a text is too long" if kind is str else f"{value!s:.20} is out of range")
     elif (kind, type(value)) == (float, int):
         return from_plain(int, value)
     expected = getattr(kind, "__name__", kind)
@@ -71,4 +72,6 @@ def _record(kind: Any, value: dict[str, Any]) -> Any:
     try:
         return kind(**fields)
     except TypeError:
-        raise ValueError(f"a {kind.__name__} lacks a field") from None
+        parameters = inspect.signature(kind).parameters.values()
+        missing = [p.name for p in parameters if p.default is p.empty and p.name not in fields]
+        raise ValueError(f"a {kind.__name__} lacks {', '.join(missing)}") from None

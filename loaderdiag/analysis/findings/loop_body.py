@@ -77,9 +77,14 @@ def slow_loop_body(run: Run) -> Cause | None:
         priority=Priority.CONDITION if topic == "gil" else priority,
         evidence=f"{evidence} {_locate(site)}",
         fix=fix,
-        saves_s=lost_s,
+        saves_s=min(lost_s, _until_the_loader_is_the_limit_s(run)),
         replaces=("gc-pauses",) if topic == "gc" else (),
     )
+
+
+def _until_the_loader_is_the_limit_s(run: Run) -> float:
+    loading_s = run.totals.steps * run.model.loader_period_s() if run.model_fits else 0
+    return max(run.metrics.wall_s - loading_s, 0)
 
 
 def cycled_loader(run: Run) -> Cause | None:

@@ -12,6 +12,8 @@ from loaderdiag.trace.probed import IN_PROCESS, ProcessSample
 # Growth counts from this much, in each of these measures.
 _GROWTH = {"private_bytes": 100e6, "anonymous_bytes": 100e6, "descriptors": 100}
 _MIN_SAMPLES = 5
+# Thousands of such steps wait for the background thread at a time, and reach the oldest generation.
+_QUICK_STEP_NS = 500_000
 
 
 def _steady_growth(samples: list[ProcessSample], measure: str) -> tuple[float, float] | None:
@@ -74,11 +76,16 @@ def gc_pauses(run: Run) -> Cause | None:
     calm = lengths[breakdown.is_steady & (paused == 0)]
     # A pause behind queued GPU work makes no step longer.
     excess = np.maximum(lengths - (np.median(calm) if len(calm) else 0), 0)
+    evidence = (
+        f"Python's garbage collector stopped the loop {during.sum()} times, for up to "
+        f"{duration(pause_ns[during].max() / 1e9)}."
+    )
+    if np.median(lengths) < _QUICK_STEP_NS:
+        evidence += " With steps this short, loaderdiag's own records may have set it off."
     return Cause(
         id="gc-pauses",
         priority=Priority.CONDITION,
-        evidence=f"Python's garbage collector stopped the loop {during.sum()} times, for up to "
-        f"{duration(pause_ns[during].max() / 1e9)}.",
+        evidence=evidence,
         fix="Call gc.freeze() once, just before the loop.",
         saves_s=float(np.minimum(paused, excess).sum()) / 1e9 * run.steps_per_kept_step,
     )
