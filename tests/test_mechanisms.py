@@ -42,6 +42,10 @@ def cpu_clock(monkeypatch):
     monkeypatch.setattr(thread_clock, "run_queue_ns", lambda: 0)
     monkeypatch.setattr(process_stats, "run_queue_ns", lambda: 0)
     monkeypatch.setattr(host, "cores", lambda: 1)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # this one would spin while it waits for the others
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture
