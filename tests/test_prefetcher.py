@@ -204,12 +204,16 @@ def test_no_lookahead_past_a_custom_mapping_that_the_source_may_fill_again(sim):
 
 
 @pytest.mark.parametrize("meets_the_end", [False, True])
-@pytest.mark.parametrize("samples", [8, 9])
-def test_a_seeded_shuffle_is_the_same_in_later_epochs(sim, samples, meets_the_end):
+@pytest.mark.parametrize(("samples", "loop_draws"), [(8, 0), (9, 0), (8, 1)])
+def test_a_seeded_shuffle_is_the_same_in_later_epochs(sim, samples, loop_draws, meets_the_end):
     def epochs(feed):
         generator = torch.Generator().manual_seed(1)
+
+        def step(batch):
+            return batch.tolist(), torch.rand(loop_draws, generator=generator).tolist()
+
         loader = feed(DataLoader(Items(samples, int), 2, shuffle=True, generator=generator))
         steps = None if meets_the_end else math.ceil(samples / 2)
-        return [[batch.tolist() for batch in islice(loader, steps)] for _ in range(3)]
+        return [list(map(step, islice(loader, steps))) for _ in range(3)]
 
     assert epochs(lambda bare: Prefetcher(bare, "cuda")) == epochs(lambda bare: bare)

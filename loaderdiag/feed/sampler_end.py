@@ -13,7 +13,8 @@ from loaderdiag.loaders.adapters import LoaderAdapter
 class SamplerEnd:
     """Keeps the last shuffle out of the sampler's generator until the loop meets the end."""
 
-    def __init__(self, generator: torch.Generator) -> None:
+    def __init__(self, sampler: RandomSampler, generator: torch.Generator) -> None:
+        self._sampler = sampler
         self._generator = generator
         self._before = generator.get_state()
         self._after: torch.Tensor | None = None
@@ -23,19 +24,25 @@ class SamplerEnd:
 
     def hide(self) -> None:
         """That fetch has found the end."""
-        self._after = self._generator.get_state()
-        self._generator.set_state(self._before)
+        after = self._generator.get_state()
+        if not torch.equal(after, self._before):  # a short last batch has met the end already
+            self._after = after
+            self._generator.set_state(self._before)
 
     def show(self) -> None:
-        """Unless the loop has drawn from the generator since, whose numbers would then recur."""
-        if self._after is not None and torch.equal(self._generator.get_state(), self._before):
-            self._generator.set_state(self._after)
+        after = self._after
         self._after = None
+        if after is None:
+            return
+        if torch.equal(self._generator.get_state(), self._before):
+            self._generator.set_state(after)
+        else:  # the program has drawn from it since, and the shuffle comes after that
+            torch.randperm(len(self._sampler.data_source), generator=self._generator)
 
 
 def of(adapter: LoaderAdapter) -> SamplerEnd | None:
     """With workers, torch itself reads the sampler to its end before the last batch arrives."""
     sampler = adapter.sampler()
-    if type(sampler) is not RandomSampler or adapter.settings().num_workers:
+    if type(sampler) is not RandomSampler or sampler.replacement or adapter.settings().num_workers:
         return None
-    return None if sampler.generator is None else SamplerEnd(sampler.generator)
+    return None if sampler.generator is None else SamplerEnd(sampler, sampler.generator)
