@@ -13,10 +13,13 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 import loaderdiag
 from loaderdiag.errors import LoaderdiagWarning
-from loaderdiag.feed.shared_pool import memory
+from loaderdiag.feed.config import FeedConfig
+from loaderdiag.feed.shared_pool import idle, memory
 from loaderdiag.feed.shared_pool.memory import SharedFile
 from loaderdiag.feed.shared_pool.pool import REFUSED
 from loaderdiag.feed.shared_pool.slot import FULL, TOO_LARGE
+from loaderdiag.feed.shared_pool.stage import SharedPoolStage
+from loaderdiag.loaders.adapters.stock import StockAdapter
 from loaderdiag.system import host
 from tests import helpers
 from tests.helpers import Items, assert_same, forked, identity, paths
@@ -322,3 +325,18 @@ def test_many_loaders_do_not_each_keep_a_pool(device, monkeypatch, available_byt
             sum(pool.close.alive for stage in stages for pool in getattr(stage, "pools", ()))
             == pools
         )
+
+
+def test_a_pool_whose_last_batch_is_held_back_is_not_closed(monkeypatch):
+    monkeypatch.setattr(idle, "_SHARE_OF_MEMORY", 0)
+    monkeypatch.setattr(idle, "_ALWAYS_KEPT", 1)
+    bare = forked(Items(4, helpers.numbered), 1, num_workers=1)
+    with contextlib.closing(SharedPoolStage(FeedConfig(prefetch=True), None)) as stage:
+        loader_pass = StockAdapter(bare).open([stage])
+        for _ in range(3):
+            stage.unpack(next(loader_pass.iterator))
+        (last,) = loader_pass.iterator
+        loader_pass.finish()
+        with loaderdiag.Prefetcher(bare, "cpu") as one, loaderdiag.Prefetcher(bare, "cpu") as two:
+            expected = [*one, *two][-1]
+        assert_same(stage.unpack(last), expected)

@@ -25,31 +25,28 @@ class IdlePool:
         _holders[self.serial] = self
 
     @property
-    def nbytes(self) -> int:
+    def spare_bytes(self) -> int:
+        """0 while a batch has yet to be taken out, since a loader may hold its last one back."""
         pool = self._pools.get(os.getpid())
-        return 0 if pool is None else pool.nbytes
+        return 0 if pool is None or pool.unopened else pool.nbytes
 
     def put(self, pool: SharedMemoryPool) -> None:
         self._pools[os.getpid()] = pool
         self.serial = next(_serials)
 
     def take(self) -> SharedMemoryPool | None:
-        """With every slot free."""
-        pool = self._pools.pop(os.getpid(), None)
-        if pool is not None:
-            pool.reset()
-        return pool
+        return self._pools.pop(os.getpid(), None)
 
     def clear(self) -> None:
         self._pools.clear()
 
 
 def close_surplus() -> None:
-    """Those that have waited longest. Call it before a new pool is made, where CUDA may be used."""
+    """Those that have waited longest. Call it before a new pool is made."""
     alive = filter(None, (reference() for reference in _holders.valuerefs()))
-    holders = sorted((each for each in alive if each.nbytes), key=lambda each: each.serial)
+    holders = sorted((each for each in alive if each.spare_bytes), key=lambda each: each.serial)
     limit = host.available_bytes() * _SHARE_OF_MEMORY / ranks.current().on_node
-    surplus = sum(each.nbytes for each in holders) - limit
+    surplus = sum(each.spare_bytes for each in holders) - limit
     for holder in holders[:-_ALWAYS_KEPT]:
         if surplus > 0 and (pool := holder.take()):
             surplus -= pool.nbytes

@@ -63,6 +63,9 @@ class MappedSlot:
         """Not for the whole device, which would break another thread's graph capture."""
         if self.last_read is not None:
             self.last_read.synchronize()
+        self.wait_for_borrower()
+
+    def wait_for_borrower(self) -> None:
         if self.returned is not None:
             self.returned.wait()
 
@@ -84,6 +87,8 @@ class SharedMemoryPool:
         self.geometry = geometry
         self.file = SharedFile.create(geometry.offset(geometry.slots))
         self.slot_table = SlotTable(self.file, geometry)
+        # Batches that have arrived, and that nothing has begun to read.
+        self.unopened: weakref.WeakSet[SlotLease] = weakref.WeakSet()
         self._gpu = gpu
         self._mapped_slots: dict[int, MappedSlot] = {}
         self.close = weakref.finalize(self, _close, os.getpid(), self.file, self._mapped_slots)
@@ -133,6 +138,7 @@ def _close(pid: int, file: SharedFile, mapped_slots: dict[int, MappedSlot]) -> N
         if mapped_slot.registered_with is not None and mapped_slot.registered_with.capturing():
             _unclosed.append(mapped_slot)
         else:
+            mapped_slot.wait_for_borrower()
             mapped_slot.unregister()
             mapped_slot.mapping.discard()
 
@@ -172,6 +178,7 @@ class SlotLease:
         self._ticket = ticket
         self._manifest = manifest
         self._pid = os.getpid()
+        pool.unopened.add(self)
 
     def pin_memory(self) -> SlotLease:
         self.loader_pins = True
@@ -182,6 +189,7 @@ class SlotLease:
         self._pool.slot_table.receive(self._slot, self._ticket)
         self.mapped_slot = self._pool.mapped_slot(self._slot)
         self.mapped_slot.read(self._manifest)
+        self._pool.unopened.discard(self)
         return self.mapped_slot
 
     def read_attachment(self) -> tuple[Any, torch.Tensor] | None:

@@ -77,6 +77,7 @@ class SharedPoolStage(WorkerStage):
         slots = workers * prefetch_factor + self._config.batches_ahead + 3
         pool = self._idle.take()
         if pool and (pool.geometry.workers, pool.geometry.slots_per_worker) == (workers, slots):
+            pool.reset()
             return pool
         idle.close_surplus()
         limit = self._config.memory_limit
