@@ -418,6 +418,12 @@ def test_a_custom_mapping_with_no_tensor_is_passed_on_untouched(device, meta, ke
     assert got["x"].device.type == device
 
 
+def test_a_tensor_in_an_unreadable_mapping_is_pointed_out():
+    with pytest.warns(LoaderdiagWarning, match="Unreadable are not moved.*a value is missing"):
+        (got,) = loaderdiag.Prefetcher([[torch.ones(2), Unreadable(torch.ones(2), 1)]], "meta")
+    assert got[0].is_meta
+
+
 def test_hdf5_attributes_are_not_written_back(sim, tmp_path):
     h5py = pytest.importorskip("h5py")
     with h5py.File(tmp_path / "data.h5", "w") as file:

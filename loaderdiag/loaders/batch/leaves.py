@@ -1,8 +1,7 @@
 """The leaves of a batch of any structure: what they are, and how each is moved."""
 
 import copy
-import gc
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -10,8 +9,8 @@ import numpy as np
 import torch
 
 from loaderdiag.errors import ignoring
-from loaderdiag.loaders.batch import containers, to_method
-from loaderdiag.loaders.batch.tree import BatchTree
+from loaderdiag.loaders.batch import to_method
+from loaderdiag.loaders.batch.tree import BatchTree, held_tensors
 
 # Field names, which match at any depth, and positions, which match in the batch itself.
 Fields = frozenset[Hashable]
@@ -62,28 +61,13 @@ def moves_itself(leaf: Any) -> bool:
 
 
 def is_on_host(batch: Any) -> bool:
-    return all(tensor.is_cpu for tensor in _held_tensors(batch))
+    return all(tensor.is_cpu for tensor in held_tensors(batch))
 
 
 def shared_storages(batch: Any) -> set[int]:
     """The address of each of its storages that is in memory shared between processes."""
-    shared = (each for each in _held_tensors(batch) if is_plain(each) and each.is_shared())
+    shared = (each for each in held_tensors(batch) if is_plain(each) and each.is_shared())
     return {tensor.untyped_storage().data_ptr() for tensor in shared}
-
-
-def _held_tensors(batch: Any) -> Iterator[torch.Tensor]:
-    """Unlike `leaves`, it looks inside self-movers, and runs no mapping's own code."""
-    unread = [batch]
-    seen = set()
-    while unread:
-        node = unread.pop()
-        cls: Any = type(node)
-        if issubclass(cls, torch.Tensor):
-            yield node
-        elif id(node) not in seen and (containers.kind_of(cls) or moves_itself(node)):
-            seen.add(id(node))
-            if not containers.is_scalars(node):
-                unread += gc.get_referents(node)
 
 
 def is_plain(leaf: Any) -> bool:

@@ -1,6 +1,7 @@
 """A batch's containers, read once and without recursion, and rebuilt around other leaves."""
 
 import contextlib
+import gc
 import graphlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loaderdiag.errors import ignoring
+from loaderdiag.errors import ignoring, warn
 from loaderdiag.loaders.batch import containers, to_method
 from loaderdiag.loaders.batch.containers import Immutable, Kind, Mutable
 
@@ -186,13 +187,30 @@ class BatchTree:
         return [at for role, at in self._containers[index].fields.values() if role == _CONTAINER]
 
 
+def held_tensors(batch: Any) -> Iterator[torch.Tensor]:
+    """Unlike a `BatchTree`, it looks inside self-movers, and runs no mapping's own code."""
+    unread = [batch]
+    seen = set()
+    while unread:
+        node = unread.pop()
+        cls: Any = type(node)
+        if issubclass(cls, torch.Tensor):
+            yield node
+        elif id(node) not in seen and (containers.kind_of(cls) or _can_move(cls)):
+            seen.add(id(node))
+            if not containers.is_scalars(node):
+                unread += gc.get_referents(node)
+
+
 def _items_of(value: Any, kind: Kind) -> Iterator[tuple[Any, Any]] | None:
     """None for a mapping that cannot be read, such as a configuration with a missing value."""
     cls: type = type(value)
     if not containers.is_custom_mapping(cls):
         return iter(kind.items(value))
-    with ignoring(Exception):
+    with ignoring(Exception) as failure:
         return iter(list(kind.items(value)))
+    if next(held_tensors(value), None) is not None:
+        warn(f"The tensors in a {cls.__name__} are not moved: it is unreadable ({failure.reason}).")
     return None
 
 
