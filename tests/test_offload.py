@@ -430,9 +430,10 @@ def test_an_engine_with_other_bits_is_given_up(folder, host, monkeypatch):
 def test_kernels_with_other_bits_are_given_up(folder, host, monkeypatch):
     monkeypatch.setattr(host, "launch", lambda *_: None)
     monkeypatch.setattr(host, "empty", lambda layout: layout.empty(pinned=False).zero_())
-    with pytest.warns(LoaderdiagWarning) as warnings:
+    with pytest.warns(LoaderdiagWarning) as caught:
         counts = offloaded(image_folder(folder, batch_size=2), "cuda")
-    assert "Offloading has stopped" in str(warnings[-1].message)
+    ours = [str(each.message) for each in caught if each.category is LoaderdiagWarning]
+    assert "Offloading has stopped" in ours[-1]
     assert (counts["samples"], counts["recorded"]) == (FILES, 0)
 
 
