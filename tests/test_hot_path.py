@@ -207,15 +207,23 @@ def test_long_waits_have_their_events(sim):
     assert train(sim, [2] * 300, [True] * 300)["host_only_steps"] == 0
 
 
-def test_a_hidden_wait_that_recurs_is_misread_only_once(sim):
-    waits_ms = [250 if step and step % 200 == 0 else 0 for step in range(1500)]
+def train_with_hidden_waits(sim, *, steps, step_ms, every, wait_ms, queued_ms):
+    """The GPU is level with the host, but for a kernel that is queued just before each wait."""
+    waits_ms = [wait_ms if step and step % every == 0 else 0 for step in range(steps)]
     loader = loaderdiag.wrap(slow_batches(sim.host, waits_ms))
     for step, _ in enumerate(loader):
-        sim.kernel(2)
+        sim.kernel(step_ms)
         sim.item()
-        if step % 200 == 199:
-            sim.kernel(300)
-    assert loader.report().to_dict()["breakdown_s"]["data_stall"] == pytest.approx(0.25)
+        if step % every == every - 1:
+            sim.kernel(queued_ms)
+    return loader.report().to_dict()
+
+
+def test_a_hidden_wait_that_recurs_is_misread_only_once(sim):
+    figures = train_with_hidden_waits(
+        sim, steps=1500, step_ms=2, every=200, wait_ms=250, queued_ms=300
+    )
+    assert figures["breakdown_s"]["data_stall"] == pytest.approx(0.25)
 
 
 def test_a_few_brief_waits_do_not_end_the_sampling(sim):
@@ -229,14 +237,10 @@ def test_one_long_wait_without_an_event_puts_the_sampling_off(sim):
 
 
 def test_brief_hidden_waits_are_misread_for_about_1_percent_of_the_run(sim):
-    waits_ms = [9 if step and step % 100 == 0 else 0 for step in range(6000)]
-    loader = loaderdiag.wrap(slow_batches(sim.host, waits_ms))
-    for step, _ in enumerate(loader):
-        sim.kernel(1)
-        sim.item()
-        if step % 100 == 99:
-            sim.kernel(10)
-    assert loader.report().to_dict()["lost_share"] < 0.01
+    figures = train_with_hidden_waits(
+        sim, steps=6000, step_ms=1, every=100, wait_ms=9, queued_ms=10
+    )
+    assert figures["lost_share"] < 0.01
 
 
 def test_a_loop_that_stops_synchronising_is_noticed(sim):

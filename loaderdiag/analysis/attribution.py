@@ -40,6 +40,12 @@ def mean_s(batches: Table, start: str, end: str) -> float:
     return float(np.mean(batches[end] - batches[start])) / 1e9
 
 
+def delivered_ns(batches: Table) -> Ns:
+    """When the loader gave each batch. Without workers, one is pinned after its `got_ns`."""
+    instants: Ns = np.maximum(batches["got_ns"], batches["pin_end_ns"])
+    return instants
+
+
 def charge(
     breakdown: StepBreakdown, steps: Mask, batches: Table, step_of: Ns, workers: int, ahead: int
 ) -> Floats:
@@ -50,8 +56,7 @@ def charge(
     items_s = mean_s(steady(batches), "start_ns", "items_end_ns")
     loading_s = items_s + mean_s(steady(batches), "collate_start_ns", "collate_end_ns")
     items_share = items_s / loading_s if loading_s else 1
-    # Without workers a batch is pinned after its `got_ns`.
-    got_ns = np.maximum(batches["got_ns"], batches["pin_end_ns"])
+    got_ns = delivered_ns(batches)
     waits = np.maximum(got_ns - batches["ask_ns"], 1)
     # Divide first: the product of two times in nanoseconds overflows int64 from 3 s on.
     owed = breakdown.loader_stall[step_of] * (waits / np.bincount(step_of, waits)[step_of])

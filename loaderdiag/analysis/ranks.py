@@ -124,10 +124,10 @@ def straggler(ranks: list[RankSummary], slowest: Analysis) -> Finding | None:
     if not slow or waited_s < notable_s / 2:
         return None
     worst, *also = sorted(slow, key=lost_s, reverse=True)
-    waited = np.median([(rank.peer_wait_s or 0) / (rank.wall_s or 1) for rank in others])
+    waited_share = np.median([(rank.peer_wait_s or 0) / (rank.wall_s or 1) for rank in others])
     evidence = (
         f"Rank {worst.rank} on {worst.host} waits for data {worst.lost_share:.0%} of the time, "
-        f"and the other ranks wait {waited:.0%} of theirs for it."
+        f"and the other ranks wait {waited_share:.0%} of theirs for it."
     )
     if also:
         evidence += f" Also slow: {', '.join(str(each.rank) for each in also)}."

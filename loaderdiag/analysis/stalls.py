@@ -3,6 +3,7 @@
 import numpy as np
 
 from loaderdiag.analysis.accounting import Mask, Ns, StepBreakdown
+from loaderdiag.analysis.attribution import delivered_ns
 from loaderdiag.analysis.loader_profile import LoaderProfile
 from loaderdiag.trace.compacted import CompactedSteps, SlowStep, Stall
 from loaderdiag.trace.model import UNKNOWN
@@ -45,8 +46,7 @@ def _is_not_the_batch(breakdown: StepBreakdown, profile: LoaderProfile | None) -
     is_later: Mask = breakdown.later_stall > breakdown.loader_stall
     if profile is None:
         return is_later
-    batches = profile.batches
-    waits_ns = np.maximum(batches["got_ns"], batches["pin_end_ns"]) - batches["ask_ns"]
+    waits_ns = delivered_ns(profile.batches) - profile.batches["ask_ns"]
     in_loader_ns = np.bincount(profile.step_of, waits_ns, len(steps))
     for start_ns, pause_ns in breakdown.trace.surroundings.gc_pauses:
         in_loader_ns[(steps["ask_ns"] <= start_ns) & (start_ns < steps["give_ns"])] -= pause_ns

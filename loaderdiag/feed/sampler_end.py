@@ -25,7 +25,8 @@ class SamplerEnd:
     def hide(self) -> None:
         """That fetch has found the end."""
         after = self._generator.get_state()
-        if not torch.equal(after, self._before):  # a short last batch has met the end already
+        # Nothing was drawn if a short last batch had met the end already.
+        if not torch.equal(after, self._before):
             self._after = after
             self._generator.set_state(self._before)
 

@@ -17,6 +17,7 @@ _HEADROOM = 1.25
 _SATURATED = 0.75
 # Through the pool, a worker does little but load. One that is the limit is busier than this.
 _SATURATED_IN_POOL = 0.9
+# Taking a batch that is ready costs the loop less than this share of a step.
 _TAKING_SHARE = 0.1
 # Workers are given back if this share of them would do.
 _SURPLUS = 0.6
